@@ -1,0 +1,1 @@
+"""The tuner: declaring kernels, searching, checking, timing, storing and looking up."""

@@ -1,0 +1,46 @@
+"""The `tiletune` program. Each command is the function `command` of a module in this folder."""
+
+import importlib
+import sys
+
+import typer
+
+from tiletune.autotune.cli.output import notice
+from tiletune.autotune.values.errors import TiletuneError
+
+COMMANDS = {
+    "tune": "tune",
+    "best": "best",
+    "trials": "trials",
+    "validate": "validate",
+    "bench": "bench",
+    "replay": "replay",
+    "serve": "serve",
+    "worker": "worker",
+    "kernels": "kernels",
+    "runs": "runs",
+    "export": "export",
+    "import": "import_",
+    "run": "run",
+}
+
+
+def build(names: list[str]) -> typer.Typer:
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback(help="Tune Triton kernels, keep what was seen to be right, and serve the fastest.")(
+        lambda: None
+    )
+    for name in names:
+        module = importlib.import_module(f"tiletune.autotune.cli.{COMMANDS[name]}")
+        app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
+    return app
+
+
+def main() -> None:
+    # Only the command asked for is imported: the others' libraries would triple the start-up time.
+    asked = [name for name in sys.argv[1:2] if name in COMMANDS]
+    try:
+        build(asked or list(COMMANDS))(prog_name="tiletune")
+    except TiletuneError as error:
+        notice(f"error: {error}")
+        sys.exit(2)

@@ -1,0 +1,34 @@
+"""Arguments and options that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+from tiletune.autotune.values.errors import InputError
+
+Database = Annotated[
+    str | None,
+    typer.Option(
+        "--db",
+        envvar="TILETUNE_DB",
+        show_default=False,
+        help="A path or an SQLAlchemy URL. The default is a SQLite file in your data folder.",
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+_KERNEL = typer.Argument(metavar="KERNEL", help="A registered name, file.py:name or module:name.")
+Kernel = Annotated[str, _KERNEL]
+OptionalKernel = Annotated[str | None, _KERNEL]
+Fields = Annotated[list[str] | None, typer.Argument(metavar="FIELD=VALUE...", help="The shape.")]
+
+
+def pairs(words: list[str] | None, form: str = "FIELD=VALUE") -> dict[str, str]:
+    values: dict[str, str] = {}
+    for word in words or ():
+        name, equals, value = word.partition("=")
+        if not equals or not name:
+            raise InputError(f"expected {form}, got {word!r}")
+        if name in values:
+            raise InputError(f"{name} is given twice")
+        values[name] = value
+    return values

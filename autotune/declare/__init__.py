@@ -1,0 +1,1 @@
+"""Declaring a kernel with `tunable`, and finding declared ones."""

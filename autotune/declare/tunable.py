@@ -1,0 +1,199 @@
+"""`tunable`: how every kernel, built in or a user's, enters the tuner."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from tiletune.autotune.declare import runtime
+from tiletune.autotune.declare.baselines import Baseline
+from tiletune.autotune.declare.infer import call_signature, infer_schema, signature_text
+from tiletune.autotune.declare.space import closest_legal
+from tiletune.autotune.declare.version import code_version
+from tiletune.autotune.lookup import resolver
+from tiletune.autotune.lookup.memo import Memo
+from tiletune.autotune.lookup.query import Call
+from tiletune.autotune.values.answer import Answer
+from tiletune.autotune.values.errors import InputError
+from tiletune.autotune.values.mappings import Config, Shape
+from tiletune.autotune.values.records import Device
+from tiletune.autotune.values.schema import Schema, Where
+
+Knobs = Mapping[str, Any]
+Tolerance = float | tuple[float, float] | Mapping[str, float] | None
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The configuration of a call, where it comes from, and the stored answer behind it, if any."""
+
+    kernel: str
+    shape: Shape | None
+    config: Config
+    source: Literal["config", "exact", "nearest", "default"]
+    answer: Answer | None = None
+
+    def __str__(self) -> str:
+        origin = {"config": "given by the caller", "default": "the default"}.get(self.source)
+        if self.answer:
+            kind = ("stale " if self.answer.stale else "") + (
+                "shipped " if self.answer.winner.shipped else ""
+            )
+            origin = f"{self.source} {kind}winner, tuned on {self.answer.winner.study.shape}"
+        return f"{self.kernel}: {self.config} ({origin})"
+
+
+@dataclass(eq=False)
+class Tunable:
+    """A declared kernel. Calling it runs the launcher with the best configuration known."""
+
+    launch: Callable[..., Any]
+    schema: Schema
+    inputs: Callable[..., Any]
+    reference: Callable[..., Any]
+    key: Callable[..., Mapping[str, Any]] | None = None
+    default: Knobs | Callable[..., Knobs] | None = None
+    tolerance: Tolerance | Callable[..., Tolerance] = None
+    flops: Callable[..., float] | None = None
+    bytes: Callable[..., float] | None = None
+    baselines: Mapping[str, Baseline] = field(default_factory=dict)
+    shortlist: Callable[[Shape, Device], Iterable[Config]] | None = None
+    _chosen: Memo[Config] = field(default_factory=Memo, init=False, repr=False)
+
+    def __call__(self, *args: Any, config: Knobs | None = None, **kwargs: Any) -> Any:
+        return self.launch(*args, **kwargs, **self.choose(args, kwargs, config))
+
+    @functools.cached_property
+    def version(self) -> str:
+        return code_version(self.launch, self.inputs, self.reference, self.tolerance)
+
+    def choose(self, args: Sequence[Any], kwargs: Knobs, config: Knobs | None = None) -> Config:
+        """The configuration for these arguments: a dictionary hit after the first call like this one."""
+        seen = tuple(self.key(*args, **kwargs).items()) if self.key else self._signature(args, kwargs)
+        try:
+            memo_key = (seen, _device_of(args, kwargs), None if config is None else tuple(config.items()))
+            return self._chosen[memo_key]
+        except KeyError:
+            return self._chosen.keep(memo_key, self.explain(args, kwargs, config).config)
+        except (TypeError, AttributeError):  # a list in the key, or a `config` that explain() will refuse
+            return self.explain(args, kwargs, config).config
+
+    def explain(self, args: Sequence[Any], kwargs: Knobs, config: Knobs | None = None) -> Explanation:
+        shape = self.schema.parse(self.key(*args, **kwargs)) if self.key else None
+        device = runtime.describe(_device_of(args, kwargs))
+        if config is not None:
+            return Explanation(self.schema.name, shape, self.complete(config, shape, device), "config")
+        signature = None if self.key else self.call_signature(args, kwargs)
+        call = Call(self.schema, lambda: self.version, device.name, runtime.environment(), shape, signature)
+        answer = resolver.find(call)
+        # A winner of an older version may have other knobs, or be illegal by now.
+        if answer and answer.config.keys() <= self.schema.space.keys():
+            known = shape or answer.winner.study.shape
+            stored = (
+                self.complete({}, known, device).replace(answer.config) if answer.stale else answer.config
+            )
+            if stored.keys() == self.schema.space.keys() and self.schema.allows(stored, known):
+                return Explanation(self.schema.name, shape, stored, answer.match, answer)
+        return Explanation(self.schema.name, shape, self.complete({}, shape, device), "default")
+
+    def complete(self, given: Knobs, shape: Shape | None, device: Device) -> Config:
+        """`given`, with legal defaults for the knobs that it leaves out."""
+        if not isinstance(given, Mapping):
+            raise InputError(f"config must be a mapping of knobs, not {type(given).__name__}")
+        given = {knob: self.schema.parse_knob(knob, value) for knob, value in given.items()}
+        default = self.default
+        if callable(default):
+            default = self.of_shape(default, shape, device=device, given=given) if shape is not None else None
+        first = Config({knob: values[0] for knob, values in self.schema.space.items()})
+        preferred = {knob: self.schema.parse_knob(knob, value) for knob, value in (default or {}).items()}
+        return closest_legal(self.schema, shape, first.replace(preferred), given)
+
+    def arguments(self, shape: Shape) -> dict[str, Any]:
+        """A shape as the keyword arguments of `inputs`: dtypes become torch's."""
+        dtypes = {f.name for f in self.schema.fields if f.kind == "dtype"}
+        return {name: runtime.torch_dtype(v) if name in dtypes else v for name, v in shape.items()}
+
+    def of_shape(self, function: Callable[..., Any], shape: Shape, **extras: Any) -> Any:
+        """Calls an option that takes either the shape, or some of its fields by name, and any `extras`."""
+        offered = self.arguments(shape) | extras
+        parameters = inspect.signature(function).parameters
+        if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            return function(**self.arguments(shape))
+        return function(**{name: offered.get(name, shape) for name in parameters})
+
+    def call_signature(self, args: Sequence[Any], kwargs: Knobs) -> str:
+        return signature_text(self._signature(args, kwargs))
+
+    def _signature(self, args: Sequence[Any], kwargs: Knobs) -> tuple[Any, ...]:
+        if kwargs:
+            bound = inspect.signature(self.launch).bind_partial(*args, **kwargs)
+            args, kwargs = bound.args, bound.kwargs
+        return call_signature(args, kwargs)
+
+
+def _device_of(args: Sequence[Any], kwargs: Knobs) -> torch.device:
+    for value in (*args, *kwargs.values()):
+        first = value[0] if isinstance(value, list | tuple) and value else value
+        if isinstance(first, torch.Tensor):
+            return first.device
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
+
+
+def tunable(
+    *,
+    inputs: Callable[..., Any],
+    reference: Callable[..., Any],
+    space: Mapping[str, Iterable[Any]] | None = None,
+    key: Callable[..., Mapping[str, Any]] | None = None,
+    name: str | None = None,
+    where: Where | None = None,
+    default: Knobs | Callable[..., Knobs] | None = None,
+    tolerance: Tolerance | Callable[..., Tolerance] = None,
+    flops: Callable[..., float] | None = None,
+    bytes: Callable[..., float] | None = None,
+    baselines: Mapping[str, Baseline] | None = None,
+    nearest: Sequence[str] | None = None,
+    shortlist: Callable[[Shape, Device], Iterable[Config]] | None = None,
+    schema: Schema | None = None,
+) -> Callable[[Callable[..., Any]], Tunable]:
+    """Declares a launcher whose keyword arguments include the knobs in `space`.
+
+    `inputs(device, **fields)` makes its arguments: a tuple, which may end in a `Keywords`. `reference` takes
+    the same arguments, and gives the same result and in-place effects. docs/tunable.md has every option.
+    `schema` stands for `name`, `space`, `where` and `nearest`, where those live in a module free of torch.
+    """
+    if (space is None) == (schema is None):
+        raise InputError("tunable needs space=, a mapping from each knob to its values")
+
+    def declare(launch: Callable[..., Any]) -> Tunable:
+        face = schema or infer_schema(launch, name, space or {}, inputs, where, nearest)
+        try:
+            inspect.signature(launch).bind_partial(**dict.fromkeys(face.space))
+        except TypeError as error:
+            raise InputError(f"{face.name} must take every knob as a keyword argument: {error}") from None
+        kernel = Tunable(
+            launch, face, inputs, reference, key, default, tolerance, flops, bytes, baselines or {}, shortlist
+        )
+        functools.update_wrapper(kernel, launch, updated=())
+        return kernel
+
+    return declare
+
+
+class Keywords(dict[str, Any]):
+    """As the last item that `inputs` returns: the keyword arguments of the call."""
+
+
+def explain(fn: Any, /, *args: Any, config: Knobs | None = None, **kwargs: Any) -> Explanation:
+    """The configuration that `fn(*args, **kwargs)` would use, and where it comes from. Launches nothing."""
+    kernel = getattr(fn, "tunable", fn)
+    if not isinstance(kernel, Tunable):
+        raise InputError(f"fn must be one of tiletune's kernels or declared with tunable, not {fn!r}")
+    return kernel.explain(args, kwargs, config)

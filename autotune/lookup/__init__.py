@@ -1,0 +1,1 @@
+"""Answering which configuration to use. Free of torch and Triton."""

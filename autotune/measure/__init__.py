@@ -1,0 +1,1 @@
+"""What a worker process does: compile, check and time."""

@@ -1,0 +1,1 @@
+"""Tuning, validating and benchmarking: the loops over workers and the store."""

@@ -1,0 +1,28 @@
+"""Where a kernel runs."""
+
+import contextlib
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from tiletune.autotune.declare.runtime import describe
+
+_HERE = contextlib.nullcontext()
+_SIMULATED_MULTIPROCESSORS = 4
+
+
+def on_device(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the current device's current stream, wherever the tensors are."""
+    if device.type != "cuda" or device.index == torch.cuda.current_device():
+        return _HERE
+    return torch.cuda.device(device)
+
+
+def multiprocessors(device: torch.device) -> int:
+    return describe(device).multiprocessors or _SIMULATED_MULTIPROCESSORS
+
+
+def mark_written(tensor: torch.Tensor) -> None:
+    """Tells autograd of a write in place, so that a backward pass that saved the tensor fails loudly."""
+    torch.autograd.graph.increment_version(tensor)

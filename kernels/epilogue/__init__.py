@@ -1,0 +1,1 @@
+"""The GEMMs' epilogue, and `linear_combination`, which is that epilogue alone."""

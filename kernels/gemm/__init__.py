@@ -1,0 +1,1 @@
+"""Dense, grouped and list GEMMs."""
