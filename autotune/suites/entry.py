@@ -1,0 +1,45 @@
+"""One row of a suite."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tiletune.autotune.values.errors import InputError
+from tiletune.autotune.values.mappings import Shape
+from tiletune.autotune.values.schema import Schema
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`kernel` is a name, `file.py:name` or `module:name`. `place` is for messages: "file.csv line 7"."""
+
+    kernel: str
+    fields: dict[str, Any]
+    name: str | None = None
+    place: str = ""
+
+    def shape(self, schema: Schema) -> Shape:
+        """The row as a shape of its kernel. An error names the row."""
+        with blaming(self.place):
+            return schema.parse(self.fields_of(schema))
+
+    def fields_of(self, schema: Schema) -> dict[str, Any]:
+        """The fields under the schema's spelling of their names, whatever their letter case."""
+        exact = {field.name for field in schema.fields}
+        folded = {name.lower(): name for name in exact}
+        fields: dict[str, Any] = {}
+        for given, value in self.fields.items():
+            name = given if given in exact else folded.get(given.lower(), given)
+            if name in fields:
+                raise InputError(f"{name} is given twice")
+            fields[name] = value
+        return fields
+
+
+@contextlib.contextmanager
+def blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{place}: {error}" if place else str(error)) from None
