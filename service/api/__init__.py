@@ -1,0 +1,1 @@
+"""The REST routes: thin, over the library of winners and the store."""

@@ -1,0 +1,32 @@
+"""Puts the service together. Imports neither torch nor Triton, and never a user's file."""
+
+from fastapi import FastAPI
+
+from tiletune.autotune.lookup.library import Library
+from tiletune.autotune.store.store import Store
+from tiletune.service import errors
+from tiletune.service.api import docs
+from tiletune.service.guard import Guard
+from tiletune.service.metrics import Meter, Metrics
+
+
+def create_app(store: Store, *, token: str | None = None) -> FastAPI:
+    """The service over an open store. With no `token` it answers only under a loopback Host."""
+    app = FastAPI(
+        title="tiletune",
+        version="1",
+        summary="Kernel configurations that were seen to give the right result, with the evidence.",
+        docs_url=None,
+        redoc_url=None,
+        responses={"4XX": {"model": errors.ErrorBody, "description": "Refused, with the cause."}},
+    )
+    app.state.store = store
+    app.state.library = Library(store)
+    app.state.token = token
+    app.state.metrics = Metrics()
+    errors.install(app)
+    app.add_middleware(Guard, any_host=token is not None)
+    app.add_middleware(Meter, metrics=app.state.metrics)
+    for routes in (docs,):
+        app.include_router(routes.router)
+    return app

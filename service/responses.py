@@ -1,0 +1,28 @@
+"""JSON responses, and the ETag that saves a client from reading one twice."""
+
+import hashlib
+import json
+from typing import Any
+
+from fastapi import Request, Response
+
+
+class JsonResponse(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        # ASCII escapes carry any text that a request can hold, half a surrogate pair included.
+        return json.dumps(content, separators=(",", ":"), allow_nan=False).encode()
+
+
+def tagged(request: Request, document: Any) -> Response:
+    """`document` as JSON with an ETag, or 304 where the client already has it."""
+    response = JsonResponse(document)
+    tag = f'"{hashlib.blake2b(response.body, digest_size=12).hexdigest()}"'
+    # no-cache: a cache must ask every time, or it would go on serving a withdrawn winner.
+    headers = {"ETag": tag, "Cache-Control": "no-cache"}
+    held = {text.strip().removeprefix("W/") for text in request.headers.get("if-none-match", "").split(",")}
+    if held & {tag, "*"}:
+        return Response(status_code=304, headers=headers)
+    response.headers.update(headers)
+    return response
