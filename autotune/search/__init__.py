@@ -1,0 +1,1 @@
+"""Which configurations to try next. Knows nothing of kernels, devices or the database."""
