@@ -5,7 +5,7 @@
 
     (kernel,) = cross_compile(calls, ["sm_90"])["sm_90"]
 
-`calls` runs on CPU tensors in a process without TRITON_INTERPRET. Nothing is launched, so outputs hold garbage.
+`calls` runs on CPU tensors in a process without TRITON_INTERPRET. Nothing is launched or written.
 A script that has not set that variable can use `pretend` itself.
 """
 
