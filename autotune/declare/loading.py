@@ -1,0 +1,70 @@
+"""Importing a kernel by its name, by `module:name` or by `file.py:name`."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+from tiletune.autotune.declare.tunable import Tunable
+from tiletune.autotune.values.catalog import installed_targets
+from tiletune.autotune.values.errors import InputError, KernelError, unknown
+from tiletune.autotune.values.mappings import digest
+
+
+@functools.cache
+def load(target: str) -> Tunable:
+    if ":" not in target:
+        targets = installed_targets()
+        if target not in targets:
+            raise unknown("kernel", target, targets)
+        target = targets[target]
+    place, _, name = target.rpartition(":")
+    kernels = declared_in(place)
+    for attribute, kernel in kernels.items():
+        if name in (attribute, kernel.schema.name):
+            return kernel
+    raise unknown(f"tunable kernel in {place}:", name, kernels)
+
+
+def declared_in(place: str) -> dict[str, Tunable]:
+    """The tunable kernels of a file or module, by the names that it binds them to."""
+    if place.endswith(".py") and not Path(place).is_file():
+        raise InputError(f"{place}: no such file")
+    try:
+        module = _import_file(Path(place).resolve()) if place.endswith(".py") else _import_module(place)
+    except (Exception, SystemExit) as error:
+        raise KernelError(f"importing {place} failed: {explain_error(error)}") from None
+    return {name: value for name, value in vars(module).items() if isinstance(value, Tunable)}
+
+
+def _import_module(name: str) -> ModuleType:
+    if (here := os.curdir) not in sys.path:
+        sys.path.append(here)
+    return importlib.import_module(name)
+
+
+@functools.cache
+def _import_file(path: Path) -> ModuleType:
+    """As `python file.py` would: the file's neighbours can be imported."""
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_{digest(str(path))}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))
+    spec.loader.exec_module(module)
+    return module
+
+
+def explain_error(error: BaseException) -> str:
+    """An exception in one line, with the last place in the user's own code that it passed."""
+    own = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not any(part in frame.filename for part in ("-packages", "<frozen", "/lib/python", "/autotune/"))
+    ]
+    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}{place}"

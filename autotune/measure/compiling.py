@@ -1,0 +1,97 @@
+"""Compiling a launcher's kernels in other processes, into Triton's cache on disk.
+
+The launcher is run once with launches switched off, to learn exactly what it would compile. That needs its
+tensors. The compile itself needs no GPU, so every core can take one.
+"""
+
+import contextlib
+import gc
+import io
+import json
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import triton
+from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime.jit import JITFunction
+
+_functions: dict[tuple[str, str], Any] = {}
+
+
+class _Pickler(pickle.Pickler):
+    def persistent_id(self, obj: Any) -> tuple[str, str, str] | None:
+        return (obj.__module__, obj.__name__, obj.cache_key) if isinstance(obj, JITFunction) else None
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, pid: Any) -> Any:
+        module, name, key = pid
+        if (name, key) not in _functions:
+            with contextlib.suppress(ImportError):
+                __import__(module)
+            bound = getattr(sys.modules.get(module), name, None)
+            # A function under another decorator, or made inside a function, has no name to be found by.
+            everything = (
+                [bound] if isinstance(bound, JITFunction) and bound.cache_key == key else gc.get_objects()
+            )
+            found = (f for f in everything if issubclass(type(f), JITFunction) and f.__name__ == name)
+            _functions[name, key] = next((f for f in found if f.cache_key == key), None)
+        if _functions[name, key] is None:
+            raise LookupError(name)
+        return _functions[name, key]
+
+
+def pending_compiles(launch: Callable[[], Any]) -> list[bytes]:
+    """A job for each kernel that `launch` would have to compile. Launches no Triton kernel."""
+    jobs: list[bytes] = []
+    run = JITFunction.run
+
+    def note(*, fn: Any, compile: dict[str, Any], **_: Any) -> bool:
+        options = json.loads(compile["specialization_data"])["options"]
+        target = triton.runtime.driver.active.get_current_target()
+        job = (
+            fn.jit_function,
+            compile["signature"],
+            compile["constants"],
+            compile["configs"][0],
+            options,
+            target,
+        )
+        pickler = _Pickler(stream := io.BytesIO())
+        pickler.fast = True  # no back-references, so equal jobs are equal bytes
+        pickler.dump(job)
+        jobs.append(stream.getvalue())
+        return True
+
+    def dry_run(function: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
+        return run(function, *args, warmup=True, **kwargs)
+
+    with (
+        mock.patch.object(JITFunction, "run", dry_run),
+        mock.patch.object(triton.knobs.runtime, "jit_cache_hook", note),
+        contextlib.suppress(Exception),  # the trial meets the same error, and records it
+    ):
+        launch()
+    return jobs
+
+
+def compile_job(job: bytes) -> None:
+    """Raises what the compiler raises. A kernel that this process cannot find is left to the trial."""
+    try:
+        function, signature, constants, attributes, options, target = _Unpickler(io.BytesIO(job)).load()
+    except LookupError:
+        return
+    source = (GluonASTSource if function.is_gluon() else ASTSource)(
+        function, signature, constants, attributes
+    )
+    kernel = triton.compile(source, target, {name: _tupled(value) for name, value in options.items()})
+    with contextlib.suppress(Exception):  # Triton 3.6 also builds a C launcher for each signature
+        triton.runtime.driver.active.launcher_cls(source, kernel.metadata)
+
+
+def _tupled(value: Any) -> Any:
+    return tuple(map(_tupled, value)) if isinstance(value, list) else value

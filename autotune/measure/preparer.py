@@ -1,0 +1,64 @@
+"""The work that needs a kernel's code but no device: describing, planning and compiling."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tiletune.autotune.declare.loading import declared_in, load
+from tiletune.autotune.declare.space import candidates
+from tiletune.autotune.measure.case import users_code
+from tiletune.autotune.measure.compiling import compile_job
+from tiletune.autotune.measure.failures import reason
+from tiletune.autotune.values.mappings import Config, Shape
+from tiletune.autotune.values.records import Device, Workload
+from tiletune.autotune.values.schema import Schema
+from tiletune.autotune.values.work import Loaded, Plan
+
+
+class Preparer:
+    """Lives in a worker process. The tuner calls its methods by name."""
+
+    def describe(self, target: str) -> Loaded:
+        kernel = load(target)
+        place, colon, name = target.rpartition(":")
+        # A kernel made by a factory is found again only by the name that it was asked for.
+        if colon and declared_in(place).get(kernel.launch.__name__) is not kernel:
+            home = f"{Path(place).resolve() if place.endswith('.py') else place}:{name}"
+        else:
+            home = kernel.schema.target
+        schema = Schema.from_json(kernel.schema.to_json(), home)
+        return Loaded(dataclasses.replace(schema, complete=kernel.schema.complete), kernel.version)
+
+    def targets_in(self, place: str) -> list[str]:
+        return [f"{place}:{name}" for name in declared_in(place)]
+
+    def plan(self, target: str, shape: Shape, device: Device, fixed: Mapping[str, Sequence[Any]]) -> Plan:
+        kernel = load(target)
+        with users_code(kernel, "where, default or shortlist", shape):
+            shortlist = kernel.shortlist(shape, device) if kernel.shortlist else None
+            configs = candidates(kernel.schema, shape, fixed, shortlist)
+            default = kernel.complete({}, shape, device)
+        return Plan(configs, shortlist is not None, default, self.workload(target, shape))
+
+    def workload(self, target: str, shape: Shape) -> Workload:
+        kernel = load(target)
+        with users_code(kernel, "flops or bytes", shape):
+            flops, moved = (
+                float(kernel.of_shape(f, shape)) if f else None for f in (kernel.flops, kernel.bytes)
+            )
+        return Workload(flops=flops, bytes=moved)
+
+    def complete(self, target: str, shape: Shape, device: Device, config: Config) -> Config:
+        """A stored configuration for today's kernel, which may have gained or lost knobs."""
+        kernel = load(target)
+        return kernel.complete({k: v for k, v in config.items() if k in kernel.schema.space}, shape, device)
+
+    def compile(self, target: str, job: bytes) -> str | None:
+        """Returns the reason, where the compiler refuses."""
+        load(target)
+        try:
+            compile_job(job)
+        except Exception as error:
+            return reason(error)
+        return None

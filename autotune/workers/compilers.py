@@ -1,0 +1,51 @@
+"""A worker on every core, for compiling and the other work that needs no device."""
+
+import queue
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from tiletune.autotune.values.records import Status
+from tiletune.autotune.workers.process import ForkServer, Worker, WorkerLostError
+
+Failure = tuple[Status, str]
+
+
+class Compilers:
+    def __init__(self, server: ForkServer, count: int) -> None:
+        self.count = count
+        # One more worker than compile threads, so that planning a shape never queues behind compiles.
+        self.workers = [Worker(server, None) for _ in range(count + 1)]
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        for worker in self.workers:
+            self._idle.put(worker)
+        self._threads = ThreadPoolExecutor(count)
+        self._jobs: dict[bytes, Future[Failure | None]] = {}
+        self._lock = threading.Lock()
+
+    def call(self, timeout_s: float, method: str, *arguments: Any) -> Any:
+        worker = self._idle.get()
+        try:
+            return worker.call(timeout_s, method, *arguments)
+        finally:
+            self._idle.put(worker)
+
+    def submit(self, target: str, job: bytes, timeout_s: float) -> Future[Failure | None]:
+        """Shapes that specialise alike send the same job, and share its compile."""
+        with self._lock:
+            if job not in self._jobs:
+                self._jobs[job] = self._threads.submit(self._compile, target, job, timeout_s)
+            return self._jobs[job]
+
+    def _compile(self, target: str, job: bytes, timeout_s: float) -> Failure | None:
+        try:
+            reason = self.call(timeout_s, "compile", target, job)
+        except WorkerLostError as lost:
+            return lost.status, f"while compiling: {lost}"
+        return (Status.UNFIT, reason) if reason else None
+
+    def cancel(self) -> None:
+        with self._lock:
+            for future in self._jobs.values():
+                future.cancel()
+            self._jobs.clear()

@@ -1,0 +1,98 @@
+"""One device, and the worker that measures on it."""
+
+import contextlib
+import dataclasses
+import fcntl
+import os
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tiletune.autotune.values.errors import KernelError, TiletuneError
+from tiletune.autotune.values.mappings import Config
+from tiletune.autotune.values.records import Device, Environment, Status, Trial
+from tiletune.autotune.values.work import Outcome, Problem, Race
+from tiletune.autotune.workers.process import ForkServer, Worker, WorkerLostError
+
+SETUP_TIMEOUT_S = 600.0
+
+
+class Lane:
+    device: Device
+    environment: Environment
+
+    def __init__(self, server: ForkServer, index: int, timeout_s: float) -> None:
+        self.worker, self._timeout_s = Worker(server, index), timeout_s
+        self._lock = threading.Lock()
+        try:
+            self.device, self.environment, card = self.worker.call(SETUP_TIMEOUT_S, "identify")
+        except WorkerLostError as lost:
+            raise TiletuneError(f"GPU {index} cannot be used: {lost}") from None
+        self._card_lock = Path(tempfile.gettempdir(), f"tiletune-{card}.lock") if card else None
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """One measurement at a time on a card, among threads and among tiletune processes."""
+        with self._lock, contextlib.ExitStack() as stack:
+            if self._card_lock:
+                # Linux refuses O_CREAT on another user's file in /tmp, and flock needs no write access.
+                descriptor = os.open(
+                    self._card_lock, os.O_RDONLY if self._card_lock.exists() else os.O_CREAT, 0o644
+                )
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+
+    def _call(self, timeout_s: float, method: str, problem: Problem, *arguments: Any) -> Any:
+        try:
+            self.worker.call(SETUP_TIMEOUT_S, "prepare", problem)
+        except WorkerLostError as lost:
+            raise KernelError(f"`inputs` or `reference` failed for {problem.shape}: {lost}") from None
+        return self.worker.call(timeout_s, method, problem, *arguments)
+
+    def call_signature(self, problem: Problem) -> str | None:
+        with self._alone():
+            return self._call(SETUP_TIMEOUT_S, "call_signature", problem)
+
+    def compile_jobs(self, problem: Problem, configs: Sequence[Config]) -> list[list[bytes]]:
+        if self.device.simulated:
+            return [[] for _ in configs]
+        with self._alone():
+            try:
+                return self._call(self._timeout_s, "compile_jobs", problem, configs)
+            except WorkerLostError:  # a launcher itself is at fault, and its trial will show which
+                return [[] for _ in configs]
+
+    def trial(self, problem: Problem, config: Config, best_us: float | None = None) -> Trial:
+        with self._alone():
+            used = self.worker.trials > 0
+            trial = self._attempt(problem, config, best_us)
+            if trial.status is Status.CRASHED and used:  # an earlier trial may have damaged the worker
+                trial = self._attempt(problem, config, best_us)
+        return dataclasses.replace(trial, timeout_s=self._timeout_s)
+
+    def _attempt(self, problem: Problem, config: Config, best_us: float | None) -> Trial:
+        try:
+            outcome: Outcome = self._call(self._timeout_s, "trial", problem, config, best_us)
+        except WorkerLostError as lost:
+            return Trial(config, lost.status, detail=str(lost))
+        self.worker.trials += 1
+        if outcome.spoiled:
+            self.worker.stop()
+        return outcome.trial
+
+    def race(self, problem: Problem, configs: Sequence[Config], peers: bool, thorough: bool = False) -> Race:
+        with self._alone():
+            return self._call(
+                max(SETUP_TIMEOUT_S, self._timeout_s), "race", problem, configs, peers, thorough
+            )
+
+    def release(self, problem: Problem) -> None:
+        with self._lock:
+            self.worker.call(SETUP_TIMEOUT_S, "release", problem)
+
+    def limits(self) -> Any:
+        with self._alone():
+            return self.worker.call(SETUP_TIMEOUT_S, "limits")
