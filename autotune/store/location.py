@@ -1,0 +1,80 @@
+"""Where a database is, from what the user typed."""
+
+import os
+import sqlite3
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import platformdirs
+import sqlalchemy as sa
+
+from tiletune.autotune.values.errors import StoreError
+
+
+class MissingStoreError(StoreError):
+    """A database opened read-only does not exist yet."""
+
+
+@dataclass(frozen=True)
+class Location:
+    """`name` is for messages and never holds a password. `path` is None for a server."""
+
+    url: sa.URL = field(repr=False)
+    name: str
+    path: Path | None = None
+
+
+def default_path() -> Path:
+    return platformdirs.user_data_path("tiletune", appauthor=False) / "tiletune.db"
+
+
+def locate(source: str | Path | None = None) -> Location:
+    """None means TILETUNE_DB, or else the default file."""
+    text = str(source or os.environ.get("TILETUNE_DB") or default_path())
+    if "://" not in text:
+        return _file(text)
+    try:
+        url = sa.make_url(text)
+    except (sa.exc.ArgumentError, ValueError):
+        # Not echoed: there is no telling which part of a malformed URL is the password.
+        raise StoreError("the database URL is malformed; write postgresql://USER@HOST:PORT/NAME") from None
+    backend = url.get_backend_name()
+    if backend == "sqlite":
+        return _file(url.database or ":memory:")
+    if backend not in ("postgresql", "postgres"):
+        raise StoreError(f"{backend} databases are not supported: use a SQLite file or PostgreSQL")
+    if url.password and "@" in f"{url.host}{url.database}":
+        raise StoreError("the database URL has more than one @; write the one in the password as %40")
+    name = url.set(query={}).render_as_string(hide_password=True)
+    return Location(url.set(drivername="postgresql+psycopg"), name)
+
+
+def _file(text: str) -> Location:
+    if text == ":memory:":
+        raise StoreError("an in-memory database would lose every trial: name a file")
+    path = Path(os.path.realpath(os.path.expanduser(text)))  # noqa: PTH111  (Path's raises on ~nobody)
+    return Location(sa.URL.create("sqlite", database=str(path)), str(path), path)
+
+
+def is_export(source: str | Path) -> bool:
+    """Whether `source` names a JSON file, such as `tiletune export` writes, rather than a database."""
+    try:
+        path = locate(source).path
+        if path is None or not path.is_file() or _is_sqlite(path):
+            return False
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            return file.read(256).lstrip().startswith("{")
+    except (OSError, StoreError):
+        return False
+
+
+def _is_sqlite(path: Path) -> bool:
+    # SQLite must do the reading: closing a descriptor of our own would drop every lock that this
+    # process holds on the file, and let another process delete the write-ahead log in use.
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro&immutable=1", uri=True)) as connection:
+            connection.execute("PRAGMA schema_version")
+    except sqlite3.Error as error:
+        return error.sqlite_errorname != "SQLITE_NOTADB"
+    return True

@@ -1,0 +1,138 @@
+"""Opening a database: refuse what is not ours, create what is missing, migrate what is old."""
+
+import functools
+import re
+import sqlite3
+import threading
+import time
+from contextlib import closing
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from tiletune import migrations
+from tiletune.autotune.store.database import Database
+from tiletune.autotune.store.location import Location, MissingStoreError, default_path, is_export
+from tiletune.autotune.values.errors import StoreError
+from tiletune.autotune.values.records import now
+
+_SCRIPTS = Path(migrations.__file__).parent
+_MIGRATION_LOCK = 0x74696C65  # any number that all PostgreSQL clients agree on
+_PAGE_BYTES = 4096
+_alembic_turn = threading.Lock()  # Alembic keeps the migration in progress in a global
+
+
+@functools.cache
+def known_revisions() -> list[str]:
+    """Oldest first. Read from the scripts' names, because importing Alembic costs more than a look-up."""
+    found = (re.search(r"\d{4}", script.name) for script in (_SCRIPTS / "versions").glob("*.py"))
+    return sorted(match[0] for match in found if match)
+
+
+def open_database(location: Location, read_only: bool, wait_s: float) -> Database:
+    database = Database(location, read_only, wait_s)
+    try:
+        with database.explaining("open"):
+            revision = _inspect_file(database, location.path) if location.path else _inspect(database)
+            if read_only and revision is None:
+                raise MissingStoreError(f"there is no database at {location.name}; `tiletune tune` makes one")
+            if not read_only and location.path:
+                _use_write_ahead_log(database)
+            if not read_only and revision != known_revisions()[-1]:
+                migrate(database)
+    except BaseException:
+        database.close()
+        raise
+    return database
+
+
+def _inspect_file(database: Database, path: Path) -> str | None:
+    if path.is_dir():
+        raise StoreError(f"{path} is a folder; name a file in it, such as {path / 'tiletune.db'}")
+    if not path.exists():
+        if not database.read_only:
+            _need_folder(path)
+        return None
+    if is_export(path):
+        raise StoreError(
+            f"{path} is not a database. If it is an export, it is read-only and serves only look-ups: "
+            "`tiletune import` merges it into a database"
+        )
+    if Path(f"{path}-journal").exists() and path.stat().st_size <= _PAGE_BYTES:
+        return None  # its creation was cut short, or is under way: one page holds no table
+    with closing(Database(database.location, True, database.wait_s)) as reader:
+        return _inspect(reader)
+
+
+def _need_folder(path: Path) -> None:
+    if path == default_path().resolve():
+        path.parent.mkdir(parents=True, exist_ok=True)
+    elif not path.parent.is_dir():
+        raise StoreError(f"cannot create the database {path}: the folder {path.parent} does not exist")
+
+
+def _inspect(database: Database) -> str | None:
+    with database.reading() as connection:
+        return _revision(connection, database.location.name)
+
+
+def _revision(connection: sa.Connection, name: str) -> str | None:
+    """The schema's revision, or None for an empty database."""
+    tables = sa.inspect(connection).get_table_names()
+    if not tables:
+        return None
+    if migrations.VERSION_TABLE not in tables:
+        raise StoreError(f"{name} is not a tiletune database: it has other tables. It was left untouched")
+    revision = connection.scalar(sa.text(f"SELECT version_num FROM {migrations.VERSION_TABLE}"))
+    if revision not in known_revisions():
+        raise StoreError(
+            f"{name} was made by a newer release (its schema is {revision}, and this one knows up to "
+            f"{known_revisions()[-1]}): upgrade tiletune. It was left untouched"
+        )
+    return revision
+
+
+def _use_write_ahead_log(database: Database) -> None:
+    # When two processes switch at once, SQLite refuses one outright instead of making it wait.
+    deadline = time.monotonic() + database.wait_s
+    while True:
+        try:
+            with database.engine.connect() as connection:
+                connection.exec_driver_sql("PRAGMA journal_mode = WAL").all()
+            return
+        except sa.exc.OperationalError as error:
+            if "BUSY" not in getattr(error.orig, "sqlite_errorname", "") or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
+def migrate(database: Database, target: str = "head") -> None:
+    """One transaction: if it fails or is killed, the database stays as it was."""
+    from alembic import command
+    from alembic.config import Config
+
+    path = database.location.path
+    with _alembic_turn, database.writing() as connection:
+        if not path:
+            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+        revision = _revision(connection, database.location.name)
+        if revision == known_revisions()[-1]:
+            return  # another process was first
+        if path and revision:
+            _back_up(path, revision)
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", str(_SCRIPTS).replace("%", "%%"))
+        command.upgrade(config, target)
+
+
+def _back_up(path: Path, revision: str) -> None:
+    backup = Path(f"{path}.{revision}-{now():%Y%m%dT%H%M%S}.bak")
+    partial = Path(f"{path}.partial")
+    try:
+        partial.unlink(missing_ok=True)
+        with closing(sqlite3.connect(path)) as source, closing(sqlite3.connect(partial)) as copy:
+            partial.chmod(path.stat().st_mode)
+            source.backup(copy)
+        partial.replace(backup)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,91 @@
+"""Between rows and values."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from tiletune.autotune.store import tables as t
+from tiletune.autotune.values.mappings import Config, Shape
+from tiletune.autotune.values.records import Device, Environment, Phase, Status, Study, Trial, Workload
+
+STUDIES = (
+    t.studies.join(t.shapes)
+    .join(t.devices)
+    .join(t.environments, t.studies.c.environment_id == t.environments.c.id)
+)
+DEVICE = t.devices.c["name", "arch", "multiprocessors"]
+ENVIRONMENT = t.environments.c["triton", "torch", "runtime", "driver"]
+STUDY = (t.shapes.c.kernel, t.studies.c.version, t.shapes.c.shape, *DEVICE, *ENVIRONMENT)
+WORKLOAD = (t.studies.c.name.label("shape_name"), *t.studies.c["flops", "bytes", "call_signature"])
+TRIAL = tuple(c for c in t.trials.c if c.name not in ("id", "study_id", "kernel", "run_id"))
+
+# Many rows share these, and an index of ten thousand winners holds each only once.
+_device = functools.lru_cache(256)(Device)
+_environment = functools.lru_cache(256)(Environment)
+
+
+@functools.lru_cache(4096)
+def config(text: str) -> Config:
+    return Config.from_json(text)
+
+
+@functools.lru_cache(256)
+def shape(text: str) -> Shape:
+    return Shape((sys.intern(name), value) for name, value in Shape.from_json(text).items())
+
+
+def device(row: sa.Row) -> Device:
+    return _device(row.name, row.arch, row.multiprocessors)
+
+
+def environment(row: sa.Row) -> Environment:
+    return _environment(row.triton, row.torch, row.runtime, row.driver)
+
+
+def study(row: sa.Row) -> Study:
+    """From a row with the columns `STUDY`, selected from `STUDIES`."""
+    kernel, version = sys.intern(row.kernel), sys.intern(row.version)
+    return Study(kernel, version, shape(row.shape), device(row), environment(row))
+
+
+def workload(row: sa.Row) -> Workload:
+    return Workload(row.shape_name, row.flops, row.bytes, row.call_signature)
+
+
+def trial(row: sa.Row) -> Trial:
+    """From a row with the columns `TRIAL`."""
+    return Trial(
+        config=config(row.config),
+        status=Status(row.status),
+        phase=Phase(row.phase),
+        latency_us=row.latency_us,
+        spread=row.spread,
+        error=row.error,
+        detail=row.detail,
+        check=row.checked_by,
+        timer=row.timer,
+        yardstick_us=row.yardstick_us,
+        clock_mhz=row.clock_mhz,
+        throttle=row.throttle,
+        timeout_s=row.timeout_s,
+        measured_at=row.measured_at,
+        uid=row.uid,
+    )
+
+
+def from_trial(value: Trial) -> dict[str, Any]:
+    plain = {c.name: getattr(value, c.name) for c in TRIAL if c.name != "checked_by"}
+    return plain | {"config": value.config.to_json(), "checked_by": value.check}
+
+
+def among(column: sa.ColumnElement[int], ids: Sequence[int]) -> sa.ColumnElement[bool]:
+    """`column IN ids`, written into the statement: there may be more ids than a driver takes parameters."""
+    return column.in_(sa.bindparam(None, list(ids), sa.BigInteger(), expanding=True, literal_execute=True))
+
+
+def upsert(connection: sa.Connection, table: sa.Table) -> Any:
+    """An INSERT with `on_conflict_do_nothing` and `on_conflict_do_update`, in the connection's dialect."""
+    return getattr(sa.dialects, connection.dialect.name).insert(table)

@@ -1,0 +1,231 @@
+"""The database, as the rest of tiletune sees it."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Self
+
+import sqlalchemy as sa
+
+from tiletune.autotune.store import (
+    baselines,
+    registry,
+    revisions,
+    standings,
+    studies,
+    tables,
+    trials,
+    validations,
+    winners,
+)
+from tiletune.autotune.store.database import Database
+from tiletune.autotune.store.location import locate
+from tiletune.autotune.store.opening import open_database
+from tiletune.autotune.store.stored import Page, Standings, StoredDevice, StoredKernel, StoredTrial
+from tiletune.autotune.store.studies import StudyIds
+from tiletune.autotune.store.trials import append
+from tiletune.autotune.values.mappings import Shape
+from tiletune.autotune.values.records import (
+    Device,
+    Environment,
+    Limits,
+    Study,
+    Timing,
+    Trial,
+    Validation,
+    Winner,
+    Workload,
+    now,
+)
+from tiletune.autotune.values.schema import Schema
+
+_REMEMBERED_STUDIES = 4096
+
+
+class Store:
+    """Safe to share between threads. Every failure is a StoreError."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._ids: dict[Study, StudyIds] = {}
+
+    @classmethod
+    def open(cls, source: str | Path | None = None, *, read_only: bool = False, wait_s: float = 30.0) -> Self:
+        """Create or migrate the database as needed, unless `read_only`. `wait_s` bounds a wait for a lock.
+
+        A database that is opened read-only and does not exist raises `location.MissingStoreError`.
+        """
+        return cls(open_database(locate(source), read_only, wait_s))
+
+    def close(self) -> None:
+        self._database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def url(self) -> str:
+        """What another process must open. It holds the password: for messages, use `name`."""
+        location = self._database.location
+        if location.path:
+            return f"sqlite:///{location.path}" if _is_plain(location.path) else str(location.path)
+        return location.url.render_as_string(hide_password=False)
+
+    @property
+    def name(self) -> str:
+        return self._database.location.name
+
+    def reading(self) -> AbstractContextManager[sa.Connection]:
+        """A transaction that sees one moment, for the other modules of this package."""
+        return self._database.reading()
+
+    def writing(self) -> AbstractContextManager[sa.Connection]:
+        """A transaction that commits at its end, for the other modules of this package. Never nest them."""
+        return self._database.writing()
+
+    def save_kernel(self, schema: Schema, version: str) -> None:
+        with self.writing() as connection:
+            if registry.save_kernel(connection, schema, version):
+                revisions.advance(connection)
+
+    def kernels(self) -> dict[str, StoredKernel]:
+        with self.reading() as connection:
+            return registry.kernels(connection)
+
+    def note_device(self, device: Device, environment: Environment) -> None:
+        with self.writing() as connection:
+            if registry.note_device(connection, device, environment):
+                revisions.advance(connection)
+
+    def devices(self) -> list[StoredDevice]:
+        with self.reading() as connection:
+            return registry.devices(connection)
+
+    def record_limits(self, device: Device, limits: Limits) -> None:
+        with self.writing() as connection:
+            registry.record_limits(connection, device, limits)
+
+    def open_study(self, study: Study, workload: Workload) -> None:
+        with self.writing() as connection:
+            ids, new_device = studies.add(connection, study)
+            studies.lock(connection, ids.shape)
+            described = studies.describe(connection, ids.study, workload)
+            if new_device or described:
+                revisions.advance(connection, [ids.shape] if described else [])
+        if len(self._ids) >= _REMEMBERED_STUDIES:
+            self._ids.clear()
+        self._ids[study] = ids
+
+    def _find(self, connection: sa.Connection, study: Study) -> StudyIds | None:
+        return self._ids.get(study) or studies.find(connection, study)
+
+    def _opened(self, study: Study) -> StudyIds:
+        while (ids := self._ids.get(study)) is None:
+            self.open_study(study, Workload())
+        return ids
+
+    def record(self, study: Study, trials: Iterable[Trial], run: int | None = None) -> None:
+        """Append the trials whose uid is new, and derive the winner from them, in one transaction."""
+        ids = self._opened(study)
+        with self.writing() as connection:
+            studies.lock(connection, ids.shape)
+            if winners.derive(
+                connection, ids, append(connection, ids.study, study.kernel, list(trials), run)
+            ):
+                revisions.advance(connection, [ids.shape])
+
+    def record_baselines(self, study: Study, timings: Mapping[str, Timing], run: int | None = None) -> None:
+        """The name "default" is the default configuration, and every other is a torch peer."""
+        ids = self._opened(study)
+        with self.writing() as connection:
+            studies.lock(connection, ids.shape)
+            baselines.record(connection, ids.study, timings, now(), run)
+
+    def baselines(self, study: Study) -> dict[str, Timing]:
+        with self.reading() as connection:
+            ids = self._find(connection, study)
+            return baselines.of_study(connection, ids.study) if ids else {}
+
+    def record_validation(self, validation: Validation, run: int | None) -> None:
+        """The verdict and its evidence. Its trial is stored by `record`."""
+        judged = self._opened(validation.winner.study).study
+        checked = self._opened(validation.study).study if validation.study else None
+        with self.writing() as connection:
+            validations.record(connection, validation, judged, checked, run)
+
+    def study_trials(self, study: Study) -> list[Trial]:
+        """Oldest first."""
+        with self.reading() as connection:
+            ids = self._find(connection, study)
+            return trials.of_study(connection, ids.study) if ids else []
+
+    def winner(self, study: Study) -> Winner | None:
+        with self.reading() as connection:
+            ids = self._find(connection, study)
+            return standings.winner(connection, ids.study) if ids else None
+
+    def finish_search(self, study: Study, digest: str) -> None:
+        ids = self._opened(study)
+        with self.writing() as connection:
+            studies.finish_search(connection, ids.study, digest)
+
+    def search_finished(self, study: Study, digest: str) -> bool:
+        with self.reading() as connection:
+            ids = self._find(connection, study)
+            return ids is not None and studies.search_finished(connection, ids.study, digest)
+
+    def related_studies(self, study: Study, limit: int) -> list[Study]:
+        """The kernel's other studies that have a winner, newest first."""
+        with self.reading() as connection:
+            return studies.related(connection, study.kernel, self._find(connection, study), limit)
+
+    def history(self, kernel: str, shape: Shape, device: Device) -> list[tuple[Study, Trial]]:
+        """A shape's trials over all versions and environments, oldest first."""
+        with self.reading() as connection:
+            return trials.history(connection, kernel, shape, device)
+
+    def standings(self, kernel: str | None = None, since: int = 0) -> Standings:
+        """Each standing that changed after revision `since`, whole: it replaces the one held before."""
+        with self.reading() as connection:
+            return standings.changed(connection, kernel, since)
+
+    def revision(self) -> int:
+        """Rises whenever a standing, a kernel or a device's environment changes."""
+        with self.reading() as connection:
+            return revisions.current(connection)
+
+    def trials(
+        self,
+        kernel: str | None = None,
+        fields: Mapping[str, Any] | None = None,
+        status: str | None = None,
+        run: int | None = None,
+        device: str | None = None,
+        after: int | None = None,
+        limit: int | None = None,
+        newest_first: bool = False,
+    ) -> Page[StoredTrial]:
+        """In the order stored. `fields` are parsed values that the shape must have; `device` is a name."""
+        with self.reading() as connection:
+            conditions = trials.matching(connection, kernel, fields, status, run, device)
+            return trials.page(connection, conditions, after, limit, newest_first)
+
+    def begin_run(self, kind: str, request: Mapping[str, Any]) -> int:
+        """A run that this process does itself, at once."""
+        at = now()
+        row = {"kind": kind, "state": "running", "request": dict(request), "created_at": at, "started_at": at}
+        with self.writing() as connection:
+            return connection.execute(tables.runs.insert().returning(tables.runs.c.id), row).scalar_one()
+
+    def end_run(self, id: int, state: str, results: list[Any] | None = None, error: str = "") -> None:
+        row = {"state": state, "results": results, "error": error, "finished_at": now()}
+        with self.writing() as connection:
+            connection.execute(tables.runs.update().filter_by(id=id), row)
+
+
+def _is_plain(path: Path) -> bool:
+    """Whether the path reads the same inside a URL."""
+    return not set("?%") & set(str(path))

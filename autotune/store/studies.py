@@ -1,0 +1,97 @@
+"""Finding and making the rows that trials hang from."""
+
+import json
+from dataclasses import asdict
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from tiletune.autotune.store import rows
+from tiletune.autotune.store import tables as t
+from tiletune.autotune.store.registry import environment_id, find_or_add
+from tiletune.autotune.values.mappings import Shape, digest
+from tiletune.autotune.values.records import Device, Study, Workload
+
+
+class StudyIds(NamedTuple):
+    study: int
+    shape: int
+
+
+def shape_key(kernel: str, shape: Shape, device: Device) -> str:
+    return digest(kernel, shape.to_json(), device.name, device.arch, str(device.multiprocessors))
+
+
+def find(connection: sa.Connection, study: Study) -> StudyIds | None:
+    query = (
+        sa.select(t.studies.c.id, t.studies.c.shape_id)
+        .select_from(t.studies.join(t.shapes).join(t.environments))
+        .where(t.shapes.c.key == shape_key(study.kernel, study.shape, study.device))
+        .where(t.studies.c.version == study.version)
+        .where(*(column == getattr(study.environment, column.name) for column in rows.ENVIRONMENT))
+    )
+    row = connection.execute(query).first()
+    return StudyIds(*row) if row else None
+
+
+def add(connection: sa.Connection, study: Study) -> tuple[StudyIds, bool]:
+    """The study's ids, made if need be, and whether its device is new."""
+    if ids := find(connection, study):
+        return ids, False
+    environment = environment_id(connection, study.environment)
+    device, new_device = find_or_add(connection, t.devices, asdict(study.device), environment_id=environment)
+    shape, _ = find_or_add(
+        connection,
+        t.shapes,
+        {"key": shape_key(study.kernel, study.shape, study.device)},
+        kernel=study.kernel,
+        device_id=device,
+        shape=json.dumps(study.shape, separators=(",", ":")),  # in the kernel's order of fields
+    )
+    lock(connection, shape)
+    key = {"shape_id": shape, "version": study.version, "environment_id": environment}
+    return StudyIds(find_or_add(connection, t.studies, key)[0], shape), new_device
+
+
+_LOCK = sa.select(t.shapes.c.id).where(t.shapes.c.id == sa.bindparam("id")).with_for_update(key_share=True)
+
+
+def lock(connection: sa.Connection, shape_id: int) -> None:
+    """Writers of one shape take turns, since a trial of one study can withdraw the winner of another."""
+    if connection.dialect.name != "sqlite":
+        connection.execute(_LOCK, {"id": shape_id})
+
+
+def describe(connection: sa.Connection, study_id: int, workload: Workload, *, overwrite: bool = True) -> bool:
+    """Store the facts that `workload` gives. Says whether a winner's description changed."""
+    row = connection.execute(sa.select(*rows.WORKLOAD).where(t.studies.c.id == study_id)).one()
+    known = asdict(rows.workload(row))
+    changes = {
+        name: value
+        for name, value in asdict(workload).items()
+        if value not in (None, known[name]) and (overwrite or known[name] is None)
+    }
+    if not changes:
+        return False
+    connection.execute(t.studies.update().filter_by(id=study_id), changes)
+    return connection.scalar(sa.select(t.winners.c.study_id).filter_by(study_id=study_id)) is not None
+
+
+def related(connection: sa.Connection, kernel: str, but: StudyIds | None, limit: int) -> list[Study]:
+    query = (
+        sa.select(*rows.STUDY)
+        .select_from(rows.STUDIES.join(t.winners))
+        .where(t.shapes.c.kernel == kernel, t.studies.c.id != (but.study if but else 0))
+        .order_by(t.winners.c.measured_at.desc(), t.winners.c.trial_id.desc())
+    )
+    return [rows.study(row) for row in connection.execute(query.limit(limit))]
+
+
+def finish_search(connection: sa.Connection, study_id: int, search: str) -> None:
+    add_row = rows.upsert(connection, t.searches).values(study_id=study_id, digest=search)
+    connection.execute(add_row.on_conflict_do_nothing())
+
+
+def search_finished(connection: sa.Connection, study_id: int, search: str) -> bool:
+    query = sa.select(t.searches.c.study_id).filter_by(study_id=study_id, digest=search)
+    return connection.scalar(query) is not None
