@@ -20,6 +20,12 @@ _KERNEL = typer.Argument(metavar="KERNEL", help="A registered name, file.py:name
 Kernel = Annotated[str, _KERNEL]
 OptionalKernel = Annotated[str | None, _KERNEL]
 Fields = Annotated[list[str] | None, typer.Argument(metavar="FIELD=VALUE...", help="The shape.")]
+Suite = Annotated[
+    str | None, typer.Option(metavar="NAME_OR_FILE", help="A built-in suite, or a file of shapes.")
+]
+Timeout = Annotated[
+    float | None, typer.Option(min=0.001, max=86_400, metavar="SECONDS", help="The limit on one trial (60).")
+]
 
 
 def pairs(words: list[str] | None, form: str = "FIELD=VALUE") -> dict[str, str]:

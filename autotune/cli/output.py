@@ -17,16 +17,16 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _UNWRAPPED = 1000
 
 
-def _text(value: Any) -> str:
+def printable(value: Any) -> str:
     return "-" if value is None else _CONTROL.sub("?", str(value))
 
 
 def notice(message: str) -> None:
-    errors.print(_text(message), soft_wrap=True)
+    errors.print(printable(message), soft_wrap=True)
 
 
 def print_line(message: str) -> None:
-    print(_text(message))
+    print(printable(message))
 
 
 def print_json(document: Any) -> None:
@@ -41,7 +41,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
             title.lstrip(">"), justify="right" if title.startswith(">") else "left", overflow="fold"
         )
     for row in rows:
-        table.add_row(*map(_text, row))
+        table.add_row(*map(printable, row))
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _UNWRAPPED

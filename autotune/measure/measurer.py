@@ -75,9 +75,9 @@ class Measurer:
             self._cases.clear()
             gc.collect()
         raise InputError(
-            f"{kernel.schema.name} {str(problem.shape)[:200]} is too large for {runtime.describe(self._device).name}: "
+            f"{kernel.schema.name} {str(problem.shape)[:200]} is too large for the device: "
             f"checking needs about {_COPIES_TO_CHECK} times the tensors' size, "
-            f"and the device has {self._memory_bytes / 2**30:.0f} GiB of memory"
+            f"and it has {self._memory_bytes / 2**30:.0f} GiB of memory"
         )
 
     def _is_crowded(self) -> bool:

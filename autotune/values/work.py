@@ -26,7 +26,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Plan:
-    """What can be tried for a shape. `ranked` says that `candidates` come best first, by the kernel's model."""
+    """What can be tried for a shape. Where `ranked`, the kernel's model put the best `candidates` first."""
 
     candidates: list[Config]
     ranked: bool

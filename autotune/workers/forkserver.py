@@ -51,7 +51,7 @@ def main() -> None:
 
 
 def _import_libraries() -> int | str:
-    """Returns the number of GPUs, or what went wrong. CUDA is left untouched, as it does not survive a fork."""
+    """Returns the number of GPUs, or what went wrong. Leaves CUDA alone: it does not survive a fork."""
     try:
         import torch
 

@@ -1,0 +1,81 @@
+"""`tiletune bench`"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import typer
+
+from tiletune.autotune.cli import figures
+from tiletune.autotune.cli.options import AsJson, Database, Fields, OptionalKernel, Suite, Timeout
+from tiletune.autotune.cli.output import brief, notice, print_json, print_line, print_table
+from tiletune.autotune.cli.running import announce, entries_of, recorded_run, requests_of
+from tiletune.autotune.lookup.library import Library
+from tiletune.autotune.store.store import Store
+from tiletune.autotune.suites.entry import Entry
+from tiletune.autotune.sweep.bench import Benchmark, bench
+from tiletune.autotune.values.catalog import installed_targets
+from tiletune.autotune.workers.rig import Rig
+
+
+def command(
+    kernel: OptionalKernel = None,
+    fields: Fields = None,
+    suite: Suite = None,
+    timeout: Timeout = None,
+    db: Database = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time the winner, the default and the baselines side by side. With no shape: all that are tuned here."""
+    entries = entries_of(kernel, fields, suite) if kernel or suite else None
+    with Rig(timeout) as rig, Store.open(db) as store:
+        requests = requests_of(rig, entries or _tuned_here(store, rig))
+        announce(rig)
+        with recorded_run(store, "bench", {"kernel": kernel, "suite": suite}) as run:
+            benchmarks = bench(store, rig, requests, run.id, run)
+            run.results = [benchmark.to_json() for benchmark in benchmarks]
+    if as_json:
+        print_json({"run": run.id, "results": run.results})
+    elif benchmarks:
+        _show(benchmarks)
+    if not benchmarks:
+        notice("Nothing is tuned on this device yet: name a shape or a suite, or run `tiletune tune`.")
+    if not benchmarks or not all(benchmark.served.ok for benchmark in benchmarks):
+        raise typer.Exit(1)
+
+
+def _tuned_here(store: Store, rig: Rig) -> list[Entry]:
+    targets = {name: kernel.schema.target for name, kernel in store.kernels().items()} | installed_targets()
+    winners = Library(store).served(rig.devices[0], rig.environment)
+    return [
+        Entry(targets[w.study.kernel], dict(w.study.shape), w.workload.name, "")
+        for w in winners
+        if targets[w.study.kernel]
+    ]
+
+
+def _show(benchmarks: Sequence[Benchmark]) -> None:
+    columns = ["shape", "timed", ">µs", ">spread", ">÷ ours", ">rate", ">of limit"]
+    print_table(columns, (row for benchmark in benchmarks for row in _rows(benchmark)))
+    real = [b for b in benchmarks if not b.study.device.simulated]
+    gains = (figures.gain(figures.fastest_peer_us(b.peers), b.served.latency_us) for b in real)
+    if summary := figures.mean_gain(gains):
+        print_line("\n" + summary.strip())
+
+
+def _rows(benchmark: Benchmark) -> Iterator[list[Any]]:
+    ours, answer, share = benchmark.served, benchmark.answer, benchmark.share_of_limit
+    request = benchmark.request
+    label = request.name or f"{benchmark.study.kernel} {brief(request.shape, request.kernel.schema)}"
+    role = f"{'shipped' if answer.winner.shipped else answer.match} winner" if answer else "default"
+    others: dict[str, Any] = {"default": benchmark.ours["default"]} if answer else {}
+    if benchmark.ours["untuned"].config not in (ours.config, benchmark.ours["default"].config):
+        others["untuned"] = benchmark.ours["untuned"]
+    for name, timed in ({role: ours} | others | {**benchmark.peers, **benchmark.probes}).items():
+        if timed.latency_us is None:
+            yield [label, f"{name}: {timed.status}: {timed.detail}", *[""] * 5]
+        else:
+            ratio = figures.times(figures.gain(timed.latency_us, ours.latency_us))
+            speed = "" if name == "empty" else figures.rate(benchmark.workload, timed.latency_us)
+            limit = f"{share:.0%}" if share and name == role else ""
+            yield [label, name, figures.micros(timed.latency_us), f"{timed.spread:.1%}", ratio, speed, limit]
+        label = ""

@@ -1,0 +1,98 @@
+"""What the commands that run kernels share: finding the shapes, the run's record, and progress."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from tiletune.autotune.cli.options import pairs
+from tiletune.autotune.cli.output import errors, notice
+from tiletune.autotune.store.store import Store
+from tiletune.autotune.suites.entry import Entry
+from tiletune.autotune.suites.read import read_suite
+from tiletune.autotune.sweep.progress import Observer
+from tiletune.autotune.sweep.station import Request
+from tiletune.autotune.values.catalog import installed_targets
+from tiletune.autotune.values.errors import InputError, StoreError, unknown
+from tiletune.autotune.workers.rig import Rig
+
+_LINE_EVERY_S = 10.0
+
+
+def entries_of(kernel: str | None, fields: list[str] | None, suite: str | None) -> list[Entry]:
+    if (kernel is None) == (suite is None):
+        raise InputError("give either KERNEL FIELD=VALUE... or --suite NAME_OR_FILE")
+    if kernel is None:
+        return read_suite(suite or "")
+    if ":" not in kernel and kernel not in installed_targets():
+        raise InputError(f"{unknown('kernel', kernel, installed_targets())}; name your own as file.py:name")
+    return [Entry(kernel, pairs(fields), None, "")]
+
+
+def requests_of(rig: Rig, entries: Sequence[Entry]) -> list[Request]:
+    """Every row is read before any is tuned."""
+    requests = []
+    for entry in entries:
+        try:
+            kernel = rig.load(entry.kernel)
+            requests.append(Request(kernel, kernel.schema.parse(entry.fields), entry.name))
+        except InputError as error:
+            raise InputError(f"{entry.place}: {error}" if entry.place else str(error)) from None
+    return requests
+
+
+def announce(rig: Rig) -> None:
+    if rig.devices[0].simulated:
+        notice("No GPU: using Triton's interpreter. The checks are real; the latencies say nothing of a GPU.")
+    else:
+        cards = ", ".join(f"{sum(ln.device == d for ln in rig.lanes)} × {d.name}" for d in rig.devices)
+        notice(f"{cards}, Triton {rig.environment.triton}, torch {rig.environment.torch}")
+
+
+@dataclass
+class Run(Observer):
+    """A run's record, and its progress: a bar on a terminal, a line now and then in a log."""
+
+    id: int
+    bar: Progress
+    results: list[dict[str, Any]] = field(default_factory=list)
+    started: float = field(default_factory=time.monotonic)
+    _last_line: float = 0.0
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self.started
+
+    def advance(self, done: float, total: int, note: str) -> None:
+        elapsed_s = self.elapsed_s
+        left = f"about {elapsed_s * (total - done) / done:.0f} s left" if done else ""
+        self.bar.update(self.bar.task_ids[0], completed=done, total=total, left=f"{left}  {note}")
+        if not errors.is_terminal and done and elapsed_s - self._last_line > _LINE_EVERY_S:
+            self._last_line = elapsed_s
+            notice(f"{done / total:.0%} of {total} shapes after {elapsed_s:.0f} s, {left}")
+
+
+@contextlib.contextmanager
+def recorded_run(store: Store, kind: str, request: Mapping[str, Any]) -> Iterator[Run]:
+    columns = (
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[left]}", markup=False),
+    )
+    run = Run(store.begin_run(kind, dict(request)), Progress(*columns, console=errors, transient=True))
+    run.bar.add_task("", total=None, left="")
+    try:
+        with run.bar if errors.is_terminal else contextlib.nullcontext():
+            yield run
+    except BaseException as error:
+        interrupted = isinstance(error, KeyboardInterrupt)
+        with contextlib.suppress(StoreError):  # the first error is the one to show
+            store.end_run(run.id, "cancelled" if interrupted else "failed", error=str(error))
+        if interrupted:
+            notice("Interrupted. The trials so far are stored; the same command goes on from there.")
+        raise
+    store.end_run(run.id, "done", run.results)

@@ -1,0 +1,134 @@
+"""`tiletune tune`"""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tiletune.autotune.cli import figures
+from tiletune.autotune.cli.options import AsJson, Database, Fields, OptionalKernel, Suite, Timeout, pairs
+from tiletune.autotune.cli.output import brief, notice, print_json, print_line, print_table
+from tiletune.autotune.values.errors import InputError, unknown
+from tiletune.autotune.values.fields import Field
+from tiletune.autotune.values.records import Trial
+from tiletune.autotune.workers.rig import Rig
+
+if TYPE_CHECKING:
+    from tiletune.autotune.sweep.tune import Result
+
+_REASONS_SHOWN = 6
+
+
+def command(
+    kernel: OptionalKernel = None,
+    fields: Fields = None,
+    suite: Suite = None,
+    model: Annotated[str | None, typer.Option(help="A Hugging Face config.json, or its folder.")] = None,
+    tokens: Annotated[str, typer.Option(help="Token counts, for --model.")] = "1,32,512",
+    tp: Annotated[int, typer.Option(min=1, help="Tensor-parallel size, for --model.")] = 1,
+    ep: Annotated[int, typer.Option(min=1, help="Expert-parallel size, for --model.")] = 1,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the shapes as JSON Lines, and stop.")
+    ] = False,
+    budget: Annotated[
+        int | None, typer.Option(min=1, help="The most configurations a shape, stored ones too.")
+    ] = None,
+    strategy: Annotated[str, typer.Option(help="guided, random or exhaustive.")] = "guided",
+    fix: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KNOB=V,V", help="A knob's values.")
+    ] = None,
+    timeout: Timeout = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread over this Ray cluster.")] = None,
+    db: Database = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check and time configurations, and store the fastest that is right."""
+    with Rig(timeout) as rig:  # first, so that torch is imported while we import the rest
+        from tiletune.autotune.cli.running import announce, entries_of, recorded_run, requests_of
+        from tiletune.autotune.search.strategies import STRATEGIES
+        from tiletune.autotune.store.store import Store
+        from tiletune.autotune.suites.models import model_suite
+        from tiletune.autotune.suites.read import to_json_lines
+        from tiletune.autotune.sweep.tune import Options, tune
+
+        if strategy not in STRATEGIES:
+            raise unknown("strategy", strategy, STRATEGIES)
+        if model and (kernel or suite):
+            raise InputError("--model makes its own suite: give it without KERNEL and --suite")
+        counts = Field("--tokens", "ints", minimum=1).parse(tokens)
+        entries = model_suite(model, counts, tp, ep) if model else entries_of(kernel, fields, suite)
+        if dry_run:
+            print(to_json_lines(entries).rstrip("\n"))
+            return
+        options = Options(budget, strategy, {k: v.split(",") for k, v in pairs(fix, "KNOB=V,V").items()})
+        with Store.open(db) as store:
+            requests = requests_of(rig, entries)
+            options.check(requests)
+            what = {"kernel": kernel, "suite": suite or model, "budget": budget, "strategy": strategy}
+            if not ray:
+                announce(rig)
+            with recorded_run(store, "tune", what) as run:
+                if ray:
+                    from tiletune.autotune.cluster.ray import tune_on_ray
+
+                    results = tune_on_ray(ray, store, requests, options, run.id, timeout, run)
+                else:
+                    results = tune(store, rig, requests, options, run.id, run)
+                run.results = [result.to_json() for result in results]
+    if as_json:
+        print_json({"run": run.id, "results": run.results})
+    else:
+        _show(results, run.elapsed_s)
+    for result in results:
+        _explain_failures(result)
+    if not all(result.best for result in results):
+        raise typer.Exit(1)
+
+
+def _label(result: "Result") -> str:
+    return (
+        result.request.name
+        or f"{result.study.kernel} {brief(result.study.shape, result.request.kernel.schema)}"
+    )
+
+
+def _show(results: Sequence["Result"], elapsed_s: float) -> None:
+    rows, gains = [], []
+    for result in results:
+        label = _label(result)
+        if len({r.study.device for r in results}) > 1:
+            label += f" on {result.study.device.name}"
+        if result.best is None:
+            rows.append([label, "nothing passed", None, None, None, None])
+            continue
+        winner, default = result.best.winner, result.baselines.get("default")
+        latency_us = winner.trial.latency_us
+        real = not result.study.device.simulated
+        gains.append(figures.gain(figures.fastest_peer_us(result.baselines), latency_us) if real else None)
+        over_default = figures.gain(default.latency_us, latency_us) if default and real else None
+        speed = figures.rate(winner.workload, latency_us) if real else "simulated"
+        cells = figures.micros(latency_us), speed, figures.times(over_default), figures.times(gains[-1])
+        rows.append([label, winner.trial.config, *cells])
+    print_table(["shape", "winner", ">µs", ">rate", ">vs default", ">vs torch"], rows)
+    measured, reused = sum(r.measured for r in results), sum(r.reused for r in results)
+    print_line(
+        f"\n{measured} configurations measured and {reused} reused in {elapsed_s:.0f} s.{figures.mean_gain(gains)}"
+    )
+
+
+def _explain_failures(result: "Result") -> None:
+    """Every reason where nothing passed. Otherwise only faults: a configuration that does not fit is none."""
+    groups: defaultdict[tuple[str, str], list[Trial]] = defaultdict(list)
+    for trial in result.failures:
+        if result.best is None or trial.status != "unfit":
+            groups[trial.status, re.sub(r"-?\d[\d.e+-]*", "#", trial.detail)].append(trial)
+    if groups:
+        notice(
+            f"{_label(result)}: {'some configurations failed' if result.best else 'no configuration passed'}"
+        )
+    for trials in sorted(groups.values(), key=len, reverse=True)[:_REASONS_SHOWN]:
+        notice(f"  {len(trials)} {trials[0].status}, such as {trials[0].config}: {trials[0].detail}")
+    if len(groups) > _REASONS_SHOWN:
+        notice(f"  and {len(groups) - _REASONS_SHOWN} more reasons: see `tiletune trials`")

@@ -1,0 +1,99 @@
+"""`tiletune validate`"""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+from xml.etree import ElementTree
+
+import typer
+
+from tiletune.autotune.cli.options import AsJson, Database, OptionalKernel, Timeout
+from tiletune.autotune.cli.output import brief, notice, print_json, print_line, print_table, printable
+from tiletune.autotune.cli.running import announce, recorded_run
+from tiletune.autotune.lookup.library import Library
+from tiletune.autotune.store.store import Store
+from tiletune.autotune.sweep.validate import validate, validation_json
+from tiletune.autotune.values.errors import InputError
+from tiletune.autotune.values.records import Validation, Verdict
+from tiletune.autotune.workers.rig import Rig
+
+_REGRESSIONS = (Verdict.SLOWER, Verdict.BROKEN)
+
+
+def command(
+    kernel: OptionalKernel = None,
+    retune: Annotated[bool, typer.Option("--retune", help="Search again where slower or broken.")] = False,
+    junit: Annotated[Path | None, typer.Option(dir_okay=False, help="Write a JUnit XML report here.")] = None,
+    timeout: Timeout = None,
+    db: Database = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run the stored winners again. Exits with 1 if one is broken or slower, or if none could be run."""
+    if junit and not junit.parent.is_dir():
+        raise InputError(f"--junit: the folder {junit.parent} does not exist")
+    with Rig(timeout) as rig, Store.open(db) as store:
+        library = Library(store)
+        loaded = rig.load(kernel) if kernel and ":" in kernel else None
+        name = loaded.schema.name if loaded else library.schema(kernel).name if kernel else None
+        devices = [stored.device for stored in store.devices()]
+        winners = [winner for device in devices for winner in library.served(device, rig.environment, name)]
+        announce(rig)
+        with recorded_run(store, "validate", {"kernel": name, "retune": retune}) as run:
+            load = (lambda _: loaded) if loaded else None
+            validations = validate(store, rig, winners, run.id, retune=retune, observer=run, load=load)
+            run.results = [validation_json(validation) for validation in validations]
+    counts = Counter(validation.verdict for validation in validations)
+    labels = [brief(v.winner.study.shape, library.schema(v.winner.study.kernel)) for v in validations]
+    if as_json:
+        print_json({"run": run.id, "results": run.results})
+    elif validations:
+        rows = (
+            [v.winner.study.kernel, v.winner.workload.name or label, v.verdict, _evidence(v)]
+            for v, label in zip(validations, labels, strict=True)
+        )
+        print_table(["kernel", "shape", "verdict", "evidence"], rows)
+        print_line("\n" + ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
+    if junit:
+        _write_junit(junit, validations)
+    if counts[Verdict.SKIPPED] == len(validations):
+        notice(
+            "No winner could be run here." if validations else "Nothing is stored yet: run `tiletune tune`."
+        )
+        raise typer.Exit(1)
+    if any(counts[verdict] for verdict in _REGRESSIONS):
+        raise typer.Exit(1)
+
+
+def _evidence(validation: Validation) -> str:
+    if validation.replacement is None:
+        return validation.detail + (
+            "; nothing is served in its place" if validation.verdict == "broken" else ""
+        )
+    return f"{validation.detail}; now served: {validation.replacement}"
+
+
+def _write_junit(path: Path, validations: Sequence[Validation]) -> None:
+    verdicts = [validation.verdict for validation in validations]
+    suite = ElementTree.Element(
+        "testsuite",
+        name="tiletune validate",
+        tests=str(len(verdicts)),
+        failures=str(sum(verdict in _REGRESSIONS for verdict in verdicts)),
+        errors="0",
+        skipped=str(verdicts.count(Verdict.SKIPPED)),
+    )
+    for validation in validations:
+        study = validation.winner.study
+        name = printable(f"{study.shape} on {study.device.name}")
+        case = ElementTree.SubElement(suite, "testcase", classname=printable(study.kernel), name=name)
+        message = printable(f"{validation.verdict}: {_evidence(validation)}")
+        if validation.verdict in (*_REGRESSIONS, Verdict.SKIPPED):
+            tag = "failure" if validation.verdict in _REGRESSIONS else "skipped"
+            ElementTree.SubElement(case, tag, message=message)
+        else:
+            ElementTree.SubElement(case, "system-out").text = message
+    try:
+        ElementTree.ElementTree(suite).write(path, encoding="utf-8", xml_declaration=True)
+    except OSError as error:
+        raise InputError(f"--junit: cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,40 @@
+"""Choosing a winner among the screened configurations."""
+
+from collections.abc import Mapping
+
+from tiletune.autotune.sweep.station import Station
+from tiletune.autotune.values.mappings import Config
+from tiletune.autotune.values.records import Phase, Trial
+
+FINAL_SEED = 1
+_FINALISTS = 5
+_WITHIN = 1.06
+
+
+def hold_finals(station: Station, latest: Mapping[Config, Trial], default: Config | None) -> None:
+    """Checks the fastest again on a second seed, and times them beside the incumbent and the baselines.
+
+    `default`, where given, is only timed, as the baseline of that name, unless it is a finalist too.
+    """
+    ranked = sorted((t for t in latest.values() if t.ok), key=lambda trial: trial.latency_us or 0.0)
+    incumbent = station.store.winner(station.study)
+    if not ranked:
+        return
+    with station.inputs(FINAL_SEED) as problem:
+        while ranked:
+            limit_us = _WITHIN * (ranked[0].latency_us or 0.0)
+            count = 1 if station.lane.device.simulated else _FINALISTS
+            finalists = [t.config for t in ranked[:count] if (t.latency_us or 0.0) <= limit_us]
+            ranked = ranked[len(finalists) :]
+            finalists += [incumbent.trial.config] if incumbent else []
+            entrants = list(dict.fromkeys(finalists + ([default] if default else [])))
+            trials, race = station.race(problem, station.check(problem, entrants, Phase.FINAL))
+            ours = [trial for trial in trials if trial.config in finalists]
+            station.record(ours)
+            if any(trial.ok for trial in ours):
+                baselines = race.peers | (
+                    {"default": race.configs[default]} if default in race.configs else {}
+                )
+                station.store.record_baselines(station.study, baselines, station.run)
+                return
+            incumbent = None

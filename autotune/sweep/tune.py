@@ -1,0 +1,194 @@
+"""Tuning: the way of a trial, from proposal to the database."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tiletune.autotune.search.problem import USUAL_TRIALS
+from tiletune.autotune.search.strategies import Problem, Strategy, make_strategy
+from tiletune.autotune.store.store import Store
+from tiletune.autotune.sweep.finals import hold_finals
+from tiletune.autotune.sweep.priors import read_priors
+from tiletune.autotune.sweep.progress import Observer, Report, for_each, shapes_at_once
+from tiletune.autotune.sweep.station import Request as Request
+from tiletune.autotune.sweep.station import Station
+from tiletune.autotune.values.answer import Answer
+from tiletune.autotune.values.errors import InputError
+from tiletune.autotune.values.mappings import Config, digest
+from tiletune.autotune.values.records import Device, Status, Study, Timing, Trial
+from tiletune.autotune.values.work import Plan
+from tiletune.autotune.workers.rig import Rig
+
+SCREEN_SEED = 0
+# The interpreter's latencies say nothing of a GPU, so a long search there would be time lost.
+INTERPRETER_BUDGET = 6
+_SMALL_SPACE = 32
+_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Options:
+    """`fixed` holds the values that some knobs may take. `again` searches even where a search has ended."""
+
+    budget: int | None = None
+    strategy: str = "guided"
+    fixed: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    again: bool = False
+
+    def check(self, requests: Sequence[Request]) -> None:
+        """Refuses a knob that none of the kernels has, or a value that one of them cannot take."""
+        schemas = [request.kernel.schema for request in requests]
+        for knob, values in self.fixed.items():
+            for schema in [schema for schema in schemas if knob in schema.space] or schemas:
+                for value in values:
+                    schema.parse_knob(knob, value)
+
+
+@dataclass(frozen=True)
+class Result:
+    request: Request
+    study: Study
+    best: Answer | None
+    measured: int
+    reused: int
+    baselines: Mapping[str, Timing]
+    failures: Sequence[Trial]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "kernel": self.study.kernel,
+            "name": self.request.name,
+            "device": self.study.device.name,
+            "shape": self.study.shape,
+            "best": self.best.to_json() if self.best else None,
+            "measured": self.measured,
+            "reused": self.reused,
+            "failed": len(self.failures),
+            "baselines_us": {name: timing.latency_us for name, timing in self.baselines.items()},
+        }
+
+
+def tune(
+    store: Store,
+    rig: Rig,
+    requests: Sequence[Request],
+    options: Options,
+    run: int | None,
+    observer: Observer | None = None,
+) -> list[Result]:
+    """Tunes each shape on each model of device that the rig has. A shape listed twice is tuned once."""
+    unique = {(r.kernel.schema.name, r.shape): r for r in reversed(requests)}
+    items = [(request, device) for device in rig.devices for request in reversed(unique.values())]
+    sweep = Sweep(
+        options, batch=max(_BATCH, rig.compilers.count // min(len(items) or 1, shapes_at_once(rig)))
+    )
+
+    def work(item: tuple[Request, Device], report: Report) -> Result:
+        with Station.open(store, rig, item[1], item[0], run) as station:
+            return sweep.tune_shape(station, report)
+
+    results = {
+        (r.study.kernel, r.study.shape, r.study.device): r for r in for_each(rig, items, work, observer)
+    }
+    return [results[r.kernel.schema.name, r.shape, device] for device in rig.devices for r in requests]
+
+
+@dataclass
+class Sweep:
+    options: Options
+    batch: int = _BATCH
+    _compiled: defaultdict[str, set[Config]] = field(default_factory=lambda: defaultdict(set))
+
+    def tune_shape(self, station: Station, report: Report) -> Result:
+        store, study = station.store, station.study
+        plan = self._plan(station)
+        legal = set(plan.candidates)
+        latest = {t.config: t for t in store.study_trials(study) if t.config in legal}
+        again = [c for c, t in latest.items() if _deserves_longer(t, station.rig.timeout_s)]
+        stored = latest.keys() - again
+        budget = self._budget(study.device, len(legal))
+        search = digest(self.options.strategy, str(budget), *sorted(c.to_json() for c in legal))
+        finished = store.search_finished(study, search) and not again and not self.options.again
+        if not finished:
+            strategy = self._strategy(station, plan, budget, again)
+            for config in (config for config in latest if config in stored):
+                strategy.observe(config, latest[config].latency_us)
+            expected = min(len(legal), budget or (len(legal) if self._is_exhaustive else USUAL_TRIALS))
+            self._search(station, strategy, latest, lambda n, note: report(0.9 * min(n / expected, 1), note))
+        if len(latest) > len(stored) or not finished or not store.winner(study):
+            default = None if plan.default in latest and not latest[plan.default].ok else plan.default
+            hold_finals(station, latest, default)
+            store.finish_search(study, search)
+        else:
+            store.save_kernel(station.request.kernel.schema, study.version)
+            store.note_device(study.device, study.environment)
+        winner = store.winner(study)
+        final = {t.config: t for t in store.study_trials(study) if t.config in legal}
+        return Result(
+            station.request,
+            study,
+            Answer(study.shape, winner) if winner else None,
+            measured=len(latest) - len(stored),
+            reused=len(stored),
+            baselines=store.baselines(study) if winner else {},
+            failures=[trial for trial in final.values() if not trial.ok],
+        )
+
+    def _search(
+        self, station: Station, strategy: Strategy, latest: dict[Config, Trial], report: Report
+    ) -> None:
+        """The way of a trial: propose, compile, check, time, store."""
+        batch = self.batch * (8 if self._is_exhaustive else 1)
+        with station.inputs(SCREEN_SEED) as problem:
+            while configs := strategy.propose(batch):
+                self._compiled[station.study.kernel].update(configs)
+                for ready in station.rig.compiled(station.lane, problem, configs):
+                    best_us = min((t.latency_us or math.inf for t in latest.values()), default=math.inf)
+                    trial = (
+                        station.lane.trial(problem, ready, best_us) if isinstance(ready, Config) else ready
+                    )
+                    station.record([trial])
+                    strategy.observe(trial.config, trial.latency_us)
+                    latest[trial.config] = trial
+                    report(len(latest), station.request.name or station.study.kernel)
+
+    @property
+    def _is_exhaustive(self) -> bool:
+        return self.options.strategy == "exhaustive"
+
+    def _plan(self, station: Station) -> Plan:
+        schema = station.request.kernel.schema
+        fixed = {
+            knob: list(dict.fromkeys(schema.parse_knob(knob, value) for value in values))
+            for knob, values in self.options.fixed.items()
+            if knob in schema.space
+        }
+        plan: Plan = station.ask("plan", station.lane.device, fixed)
+        if not plan.candidates:
+            held = f" with {Config(fixed)}" if fixed else ""
+            raise InputError(f"no configuration of {schema.name}{held} is legal for {station.request.shape}")
+        return plan
+
+    def _budget(self, device: Device, size: int) -> int | None:
+        simulated_search = device.simulated and not self._is_exhaustive and size > _SMALL_SPACE
+        return self.options.budget or (INTERPRETER_BUDGET if simulated_search else None)
+
+    def _strategy(self, station: Station, plan: Plan, budget: int | None, again: list[Config]) -> Strategy:
+        priors = read_priors(station.store, station.request.kernel.schema, station.study)
+        compiled = self._compiled[station.study.kernel]
+        compiled.update(priors.compiled)
+        problem = Problem(
+            plan.candidates,
+            budget,
+            first=[*again, plan.default],
+            priors=priors.latencies,
+            ranking=plan.candidates if plan.ranked else (),
+            is_compiled=compiled.__contains__,
+        )
+        return make_strategy(self.options.strategy, problem)
+
+
+def _deserves_longer(trial: Trial, timeout_s: float) -> bool:
+    return trial.status is Status.TIMEOUT and (trial.timeout_s or 0.0) < timeout_s
