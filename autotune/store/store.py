@@ -9,8 +9,10 @@ import sqlalchemy as sa
 
 from tiletune.autotune.store import (
     baselines,
+    merging,
     registry,
     revisions,
+    snapshots,
     standings,
     studies,
     tables,
@@ -21,7 +23,15 @@ from tiletune.autotune.store import (
 from tiletune.autotune.store.database import Database
 from tiletune.autotune.store.location import locate
 from tiletune.autotune.store.opening import open_database
-from tiletune.autotune.store.stored import Page, Standings, StoredDevice, StoredKernel, StoredTrial
+from tiletune.autotune.store.stored import (
+    Merged,
+    Page,
+    Snapshot,
+    Standings,
+    StoredDevice,
+    StoredKernel,
+    StoredTrial,
+)
 from tiletune.autotune.store.studies import StudyIds
 from tiletune.autotune.store.trials import append
 from tiletune.autotune.values.mappings import Shape
@@ -212,6 +222,17 @@ class Store:
         with self.reading() as connection:
             conditions = trials.matching(connection, kernel, fields, status, run, device)
             return trials.page(connection, conditions, after, limit, newest_first)
+
+    def snapshot(
+        self, kernel: str | None = None, device: str | None = None, everything: bool = False
+    ) -> Snapshot:
+        """The winners and withdrawals with their evidence, or with `everything` every trial."""
+        with self.reading() as connection:
+            return snapshots.take(connection, kernel, device, everything)
+
+    def merge(self, snapshot: Snapshot) -> Merged:
+        """Merging the same snapshot again changes nothing, or finishes a merge that was cut short."""
+        return merging.merge(self._database, snapshot)
 
     def begin_run(self, kind: str, request: Mapping[str, Any]) -> int:
         """A run that this process does itself, at once."""

@@ -1,10 +1,21 @@
 """What the store hands back, beyond the shared values."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Generic, TypeVar
 
 from tiletune.autotune.values.mappings import Config, Shape
-from tiletune.autotune.values.records import Device, Environment, Limits, Study, Trial, Winner
+from tiletune.autotune.values.records import (
+    Device,
+    Environment,
+    Limits,
+    Study,
+    Timing,
+    Trial,
+    Winner,
+    Workload,
+)
 from tiletune.autotune.values.schema import Schema
 
 T = TypeVar("T")
@@ -58,3 +69,39 @@ class Page(Generic[T]):
 
     items: list[T]
     next: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Baseline:
+    timing: Timing
+    measured_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class StudyRecord:
+    """A study as it travels. `winner` and the trials that withdraw a configuration are among `trials`."""
+
+    study: Study
+    workload: Workload
+    trials: tuple[Trial, ...]
+    winner: Trial | None
+    withdrawals: tuple[Trial, ...]
+    baselines: Mapping[str, Baseline]
+    searches: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """What goes from one database to another. It names no row, run or place on a machine."""
+
+    kernels: dict[str, StoredKernel]
+    devices: list[StoredDevice]
+    studies: list[StudyRecord]
+
+
+@dataclass(frozen=True, slots=True)
+class Merged:
+    """How many trials a merge added, and how many of those became winners."""
+
+    trials: int
+    winners: int

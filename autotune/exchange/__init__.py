@@ -1,0 +1,1 @@
+"""Results that travel: the export file, and the formats of other tools."""

@@ -1,0 +1,107 @@
+"""The export file as a whole: its version, its checksums and its layout. See docs/export.md."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pydantic
+
+from tiletune.autotune.exchange.entries import DeviceEntry, Entry, KernelEntry, StudyEntry
+from tiletune.autotune.store.stored import Snapshot
+from tiletune.autotune.values.errors import InputError
+
+FORMAT = "tiletune"
+VERSION = 1
+E = TypeVar("E", bound=Entry)
+
+
+def checksum(entry: dict[str, Any]) -> str:
+    """Of one entry, not the file, so that git can merge two exports. Blind to layout, and to 2.0 against 2."""
+    content = json.dumps({key: value for key, value in entry.items() if key != "checksum"})
+    canonical = json.dumps(json.loads(content, parse_int=float), sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()[:16]
+
+
+def _sections(snapshot: Snapshot) -> dict[str, Iterable[dict[str, Any]]]:
+    return {
+        "kernels": (_sealed(KernelEntry.of(kernel)) for kernel in snapshot.kernels.values()),
+        "devices": (_sealed(DeviceEntry.model_validate(device)) for device in snapshot.devices),
+        "studies": (_sealed(StudyEntry.of(record)) for record in snapshot.studies),
+    }
+
+
+def _sealed(entry: Entry) -> dict[str, Any]:
+    content = entry.model_dump(mode="json")
+    return {"checksum": checksum(content), **content}
+
+
+def to_document(snapshot: Snapshot) -> dict[str, Any]:
+    sections = {name: list(entries) for name, entries in _sections(snapshot).items()}
+    return {"format": FORMAT, "version": VERSION, **sections}
+
+
+def to_text(snapshot: Snapshot) -> Iterator[str]:
+    """The same document in pieces, with a line for each entry and each trial, so that diffs are short."""
+    yield f'{{"format": "{FORMAT}", "version": {VERSION}'
+    for name, entries in _sections(snapshot).items():
+        yield f',\n"{name}": ['
+        for number, entry in enumerate(entries):
+            yield (",\n" if number else "\n") + _lines(entry)
+        yield "\n]"
+    yield "}\n"
+
+
+def _lines(entry: dict[str, Any]) -> str:
+    if "trials" not in entry:
+        return json.dumps(entry)
+    trials = ",\n".join(f"  {json.dumps(trial)}" for trial in entry.pop("trials"))
+    return f'{json.dumps(entry)[:-1]}, "trials": [\n{trials}\n]}}'
+
+
+def from_document(document: Any, source: str = "the export") -> Snapshot:
+    """Checks all of it before giving any of it."""
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise InputError(f"{source} is not a file that `tiletune export` wrote in its own format")
+    version = document.get("version")
+    if type(version) is not int or version < 1:
+        raise InputError(f"{source} is damaged: its version is not a whole number from 1")
+    if version > VERSION:
+        raise InputError(
+            f"{source} was written by a newer release (its format is version {version}, and this one reads "
+            f"up to {VERSION}): upgrade tiletune"
+        )
+    return Snapshot(
+        {entry.name: entry.value() for entry in _entries(document, "kernels", KernelEntry, source)},
+        [entry.value() for entry in _entries(document, "devices", DeviceEntry, source)],
+        [entry.value() for entry in _entries(document, "studies", StudyEntry, source)],
+    )
+
+
+def _entries(document: dict[str, Any], section: str, kind: type[E], source: str) -> Iterator[E]:
+    if not isinstance(document.get(section), list):
+        raise InputError(f"{source} is damaged: it has no list of {section}")
+    for number, raw in enumerate(document[section]):
+        damaged = f"{source} is damaged: {section}[{number}]"
+        try:
+            entry = kind.model_validate(raw, from_attributes=False)
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            place = "".join(f".{str(step)[:80]}" for step in first["loc"])
+            raise InputError(f"{damaged}{place}: {first['msg'].removeprefix('Value error, ')}") from None
+        if raw.get("checksum") != checksum(raw):
+            raise InputError(f"{damaged} does not match its checksum, so it was changed after the export")
+        yield entry
+
+
+def read_file(path: str | Path) -> Snapshot:
+    try:
+        document = json.loads(Path(path).expanduser().read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} is damaged, or is not an export in tiletune's own format: {error}"
+        ) from None
+    return from_document(document, str(path))

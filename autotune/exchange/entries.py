@@ -1,0 +1,205 @@
+"""The entries of an export file: what each may hold, and the value that it stands for.
+
+The format is spelled out here, apart from the values, so that renaming a field cannot change it.
+"""
+
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Annotated, Any, Self
+
+import pydantic
+from pydantic import AwareDatetime, FiniteFloat, StrictBool, StrictFloat, StrictInt, StrictStr
+
+from tiletune.autotune.store.stored import Baseline, StoredDevice, StoredKernel, StudyRecord
+from tiletune.autotune.values.fields import MAX_INT, Kind
+from tiletune.autotune.values.mappings import Config, Shape
+from tiletune.autotune.values.records import (
+    Check,
+    Device,
+    Environment,
+    Limits,
+    Phase,
+    Status,
+    Study,
+    Timer,
+    Timing,
+    Trial,
+    Workload,
+)
+from tiletune.autotune.values.schema import Schema
+
+Scalar = StrictBool | StrictInt | StrictFloat | StrictStr | None
+Value = Scalar | tuple[Scalar, ...]
+Count = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
+Figure = Annotated[FiniteFloat, pydantic.Field(ge=0)]
+Name = Annotated[str, pydantic.Field(min_length=1, max_length=1000, pattern="^[^\\x00]*$")]
+Moment = Annotated[
+    AwareDatetime, pydantic.Field(gt=datetime(1970, 1, 1, tzinfo=UTC), lt=datetime(9999, 1, 1, tzinfo=UTC))
+]
+
+
+class Entry(pydantic.BaseModel):
+    """Keys that it does not know are ignored, so a later release can add some within a version."""
+
+    model_config = pydantic.ConfigDict(from_attributes=True)
+
+
+class FieldEntry(Entry):
+    name: str
+    kind: Kind
+    default: Value
+    required: bool
+    choices: tuple[Value, ...]
+    minimum: int | None
+    maximum: int = MAX_INT
+    hidden: bool
+
+
+class KernelEntry(Entry):
+    name: Name
+    version: Name
+    fields: list[FieldEntry]
+    space: dict[str, list[Value]]
+    nearest: list[str]
+    where: str | None
+
+    @classmethod
+    def of(cls, stored: StoredKernel) -> Self:
+        return cls(version=stored.version, **stored.schema.to_json())
+
+    def value(self) -> StoredKernel:
+        return StoredKernel(Schema.from_json(self.model_dump()), self.version)
+
+
+class ModelEntry(Entry):
+    name: Name
+    arch: str
+    multiprocessors: Count
+
+    def value(self) -> Device:
+        return Device(self.name, self.arch, self.multiprocessors)
+
+
+class EnvironmentEntry(Entry):
+    triton: str
+    torch: str
+    runtime: str
+    driver: str
+
+    def value(self) -> Environment:
+        return Environment(self.triton, self.torch, self.runtime, self.driver)
+
+
+class LimitsEntry(Entry):
+    bytes_per_s: Figure
+    flops_per_s: Figure
+    launch_us: Figure
+
+
+class DeviceEntry(Entry):
+    device: ModelEntry
+    environment: EnvironmentEntry
+    limits: LimitsEntry | None
+
+    def value(self) -> StoredDevice:
+        limits = Limits(**dict(self.limits)) if self.limits else None
+        return StoredDevice(self.device.value(), self.environment.value(), limits)
+
+
+class WorkloadEntry(Entry):
+    name: str | None
+    flops: FiniteFloat | None
+    bytes: FiniteFloat | None
+    call_signature: str | None
+
+
+class BaselineEntry(Entry):
+    latency_us: Figure
+    spread: FiniteFloat
+    timer: Timer
+    measured_at: Moment
+
+    def value(self) -> Baseline:
+        return Baseline(Timing(self.latency_us, self.spread, self.timer), self.measured_at)
+
+
+class TrialEntry(Entry):
+    config: dict[str, Value]
+    status: Status
+    phase: Phase
+    latency_us: Figure | None
+    spread: FiniteFloat | None
+    error: FiniteFloat | None
+    detail: str
+    check: Check
+    timer: Timer | None
+    yardstick_us: Figure | None
+    clock_mhz: Count | None
+    throttle: str
+    timeout_s: FiniteFloat | None
+    measured_at: Moment
+    uid: Name
+
+    def value(self) -> Trial:
+        return Trial(**dict(self, config=Config(self.config)))
+
+
+class StudyEntry(Entry):
+    """`winner` and `withdrawals` name trials of this entry by their uids."""
+
+    kernel: Name
+    version: Name
+    shape: dict[str, Value]
+    device: ModelEntry
+    environment: EnvironmentEntry
+    workload: WorkloadEntry
+    winner: str | None
+    withdrawals: list[str]
+    baselines: dict[str, BaselineEntry]
+    searches: list[Name]
+    trials: list[TrialEntry]
+
+    @pydantic.model_validator(mode="after")
+    def _has_its_evidence(self) -> Self:
+        trials = {trial.uid: trial for trial in self.trials}
+        winner = trials.get(self.winner or "")
+        if self.winner is not None and not (winner and winner.status == "ok" and winner.phase != "screen"):
+            raise ValueError("its winner is not a trial that passed the final check")
+        if any(uid not in trials or trials[uid].status == "ok" for uid in self.withdrawals):
+            raise ValueError("a withdrawal is not a trial that failed")
+        return self
+
+    @classmethod
+    def of(cls, record: StudyRecord) -> Self:
+        study = record.study
+        entry: dict[str, Any] = {
+            "kernel": study.kernel,
+            "version": study.version,
+            "shape": study.shape,
+            "device": study.device,
+            "environment": study.environment,
+            "workload": record.workload,
+            "winner": record.winner.uid if record.winner else None,
+            "withdrawals": [trial.uid for trial in record.withdrawals],
+            "baselines": {
+                name: {**asdict(baseline.timing), "measured_at": baseline.measured_at}
+                for name, baseline in sorted(record.baselines.items())
+            },
+            "searches": record.searches,
+            "trials": record.trials,
+        }
+        return cls.model_validate(entry)
+
+    def value(self) -> StudyRecord:
+        trials = {trial.uid: trial.value() for trial in self.trials}
+        return StudyRecord(
+            Study(
+                self.kernel, self.version, Shape(self.shape), self.device.value(), self.environment.value()
+            ),
+            Workload(**dict(self.workload)),
+            tuple(trials.values()),
+            trials.get(self.winner or ""),
+            tuple(trials[uid] for uid in self.withdrawals),
+            {name: baseline.value() for name, baseline in self.baselines.items()},
+            tuple(self.searches),
+        )

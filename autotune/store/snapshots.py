@@ -1,0 +1,76 @@
+"""Reading what travels, in an order that does not depend on the order of storing."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import astuple, replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from tiletune.autotune.store import baselines, registry, rows
+from tiletune.autotune.store import tables as t
+from tiletune.autotune.store.stored import Baseline, Snapshot, StoredKernel, StudyRecord
+from tiletune.autotune.values.records import Trial
+
+
+def take(connection: sa.Connection, kernel: str | None, device: str | None, everything: bool) -> Snapshot:
+    filters = {t.shapes.c.kernel: kernel, t.devices.c.name: device}
+    query = sa.select(t.studies.c.id, *rows.STUDY, *rows.WORKLOAD).select_from(rows.STUDIES)
+    query = query.where(*(column == value for column, value in filters.items() if value is not None))
+    records = sorted(_records(connection, query, everything), key=_place)
+    kernels = {
+        name: StoredKernel(replace(stored.schema, target=""), stored.version)
+        for name, stored in registry.kernels(connection).items()
+        if kernel in (None, name)
+    }
+    devices = [stored for stored in registry.devices(connection) if device in (None, stored.device.name)]
+    return Snapshot(kernels, devices, records)
+
+
+def _place(record: StudyRecord) -> tuple[Any, ...]:
+    study = record.study
+    return (
+        study.kernel,
+        astuple(study.device),
+        study.shape.to_json(),
+        study.version,
+        astuple(study.environment),
+    )
+
+
+def _records(connection: sa.Connection, studies: sa.Select, everything: bool) -> Iterable[StudyRecord]:
+    chosen = studies.with_only_columns(t.studies.c.id)
+    winners = set(connection.scalars(sa.select(t.winners.c.trial_id)))
+    withdrawals = set(connection.scalars(sa.select(t.withdrawals.c.trial_id)))
+    trials = _trials(connection, chosen, everything)
+    timings = _by_study(connection, t.baselines, chosen)
+    searches = _by_study(connection, t.searches, chosen) if everything else defaultdict(list)
+    for row in connection.execute(studies):
+        if found := sorted(trials.pop(row.id, []), key=lambda pair: (pair[1].measured_at, pair[1].uid)):
+            yield StudyRecord(
+                rows.study(row),
+                rows.workload(row),
+                tuple(trial for _, trial in found),
+                next((trial for trial_id, trial in found if trial_id in winners), None),
+                tuple(trial for trial_id, trial in found if trial_id in withdrawals),
+                {each.name: Baseline(baselines.timing(each), each.measured_at) for each in timings[row.id]},
+                tuple(sorted(each.digest for each in searches[row.id])),
+            )
+
+
+def _trials(
+    connection: sa.Connection, studies: sa.Select, everything: bool
+) -> dict[int, list[tuple[int, Trial]]]:
+    evidence = sa.union_all(sa.select(t.winners.c.trial_id), sa.select(t.withdrawals.c.trial_id))
+    wanted = t.trials.c.study_id.in_(studies) if everything else t.trials.c.id.in_(evidence)
+    found = defaultdict(list)
+    for row in connection.execute(sa.select(t.trials).where(wanted)):
+        found[row.study_id].append((row.id, rows.trial(row)))
+    return found
+
+
+def _by_study(connection: sa.Connection, table: sa.Table, studies: sa.Select) -> dict[int, list[sa.Row]]:
+    found = defaultdict(list)
+    for row in connection.execute(sa.select(table).where(table.c.study_id.in_(studies))):
+        found[row.study_id].append(row)
+    return found
