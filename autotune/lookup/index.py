@@ -1,15 +1,12 @@
 """Winners in memory, arranged so that a look-up reads only those that could answer it."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from tiletune.autotune.lookup.neighbours import Layout, Region, apart
+from tiletune.autotune.store.stored import Standing, StoredDevice, StoredKernel
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device, Environment
 from tiletune.autotune.values.schema import Schema
-
-if TYPE_CHECKING:
-    from tiletune.autotune.store.store import Standing, StoredDevice, StoredKernel
 
 
 def distance(schema: Schema, a: Shape, b: Shape) -> float | None:
@@ -22,14 +19,14 @@ def distance(schema: Schema, a: Shape, b: Shape) -> float | None:
 class Arrangement:
     """Standings by what a call can see of their shapes, and by where those lie."""
 
-    def __init__(self, layout: Layout, standings: Iterable["Standing"] = ()) -> None:
+    def __init__(self, layout: Layout, standings: Iterable[Standing] = ()) -> None:
         self.layout = layout
         self._alike: dict[Hashable, tuple[Standing, ...]] = {}
         self._regions: dict[Hashable, Region] = {}
         for standing in standings:
             self.put(standing)
 
-    def put(self, standing: "Standing") -> None:
+    def put(self, standing: Standing) -> None:
         visible = self.layout.visible(standing.shape)
         if visible not in self._alike:
             region, point = self.layout.locate(standing.shape)
@@ -39,14 +36,14 @@ class Arrangement:
         others = (s for s in self._alike.get(visible, ()) if _key(s) != _key(standing))
         self._alike[visible] = (*others, standing)
 
-    def alike(self, shape: Shape) -> tuple["Standing", ...]:
+    def alike(self, shape: Shape) -> tuple[Standing, ...]:
         """The standings of the shapes that a call could not tell from this one."""
         return self._alike.get(self.layout.visible(shape), ())
 
     def withdrawn(self, shape: Shape) -> set[Config]:
         return {config for standing in self.alike(shape) for config in standing.withdrawn}
 
-    def around(self, shape: Shape, limit: float) -> Iterator[list["Standing"]]:
+    def around(self, shape: Shape, limit: float) -> Iterator[list[Standing]]:
         """The standings within `limit`, nearest first; those equally far come together."""
         region, point = self.layout.locate(shape)
         if region in self._regions:
@@ -63,7 +60,7 @@ class Shelf:
         self._arrangement: Arrangement | None = None
         self._schema: Schema | None = None
 
-    def put(self, standing: "Standing") -> None:
+    def put(self, standing: Standing) -> None:
         key = _key(standing)
         self.standings[key] = standing
         for winner in standing.winners:
@@ -73,7 +70,7 @@ class Shelf:
         if self._arrangement:
             self._arrangement.put(standing)
 
-    def signed(self, signature: str) -> list["Standing"]:
+    def signed(self, signature: str) -> list[Standing]:
         """The standings with a winner that was tuned on a call like this."""
         return [self.standings[key] for key in self._signed.get(signature, ())]
 
@@ -97,9 +94,9 @@ class Index:
 
     def update(
         self,
-        kernels: dict[str, "StoredKernel"],
-        devices: Iterable["StoredDevice"],
-        standings: Iterable["Standing"],
+        kernels: dict[str, StoredKernel],
+        devices: Iterable[StoredDevice],
+        standings: Iterable[Standing],
     ) -> None:
         """A standing replaces the one before it for that kernel, device and shape."""
         self.kernels = self.kernels | kernels
@@ -114,5 +111,5 @@ class Index:
         return self.shelves.get(kernel, {}).get(device)
 
 
-def _key(standing: "Standing") -> tuple[Device, Shape]:
+def _key(standing: Standing) -> tuple[Device, Shape]:
     return standing.device, standing.shape

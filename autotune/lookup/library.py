@@ -9,6 +9,7 @@ from tiletune.autotune.lookup import shipped
 from tiletune.autotune.lookup.index import Index, Shelf
 from tiletune.autotune.lookup.matching import Matcher, Present
 from tiletune.autotune.lookup.query import Call
+from tiletune.autotune.store.stored import Standing
 from tiletune.autotune.values.answer import Answer
 from tiletune.autotune.values.catalog import builtin_schemas
 from tiletune.autotune.values.errors import InputError, unknown
@@ -16,7 +17,7 @@ from tiletune.autotune.values.records import INTERPRETER, Device, Environment, W
 from tiletune.autotune.values.schema import Schema
 
 if TYPE_CHECKING:
-    from tiletune.autotune.store.store import Standing, Store
+    from tiletune.autotune.store.store import Store
 
 
 class AmbiguousDeviceError(InputError):
@@ -124,7 +125,7 @@ class Library:
         environment = self._index.environments.get(winner.study.device.name)
         return Present(lambda: self._version(winner.study.kernel), environment).is_stale(winner)
 
-    def _standings(self, kernel: str | None, device: str | None) -> Iterator["Standing"]:
+    def _standings(self, kernel: str | None, device: str | None) -> Iterator[Standing]:
         for name, shelves in sorted(self._index.shelves.items()):
             for device_name, shelf in sorted(shelves.items()):
                 if kernel in (None, name) and device in (None, device_name):

@@ -2,17 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tiletune.autotune.lookup.index import Arrangement, Shelf
 from tiletune.autotune.lookup.neighbours import TIE, apart
+from tiletune.autotune.store.stored import Standing
 from tiletune.autotune.values.answer import Answer
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Environment, Winner
 from tiletune.autotune.values.schema import Schema
-
-if TYPE_CHECKING:
-    from tiletune.autotune.store.store import Standing
 
 MAX_DISTANCE = 3.0
 # The built-in kernels' defaults come from a cost model, which beats a winner from further away.
@@ -121,5 +118,5 @@ class Matcher:
             return False
 
 
-def _winners(standings: Iterable["Standing"]) -> list[Winner]:
+def _winners(standings: Iterable[Standing]) -> list[Winner]:
     return [winner for standing in standings for winner in standing.winners]

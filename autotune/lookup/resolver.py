@@ -1,8 +1,138 @@
-"""Finds winners for calls in a running program."""
+"""Finds winners for calls in a running program. A source that fails costs one warning, never the call."""
 
+import os
+import threading
+import time
+import warnings
+from collections.abc import Hashable
+from pathlib import Path
+
+from tiletune.autotune.lookup import memo, shipped, sources
+from tiletune.autotune.lookup.library import Library
 from tiletune.autotune.lookup.query import Call
+from tiletune.autotune.lookup.recording import Recorder, RecordingError, suite_row
 from tiletune.autotune.values.answer import Answer
+from tiletune.autotune.values.errors import InputError
+
+CALL_WAIT_S = 2.0
+PRELOAD_WAIT_S = 30.0
+# While a sweep writes, the file changes all the time; a model must not spend its own on reading it.
+REREAD_PAUSE_S = 1.0
+_SETTINGS = (
+    "TILETUNE_URL",
+    "TILETUNE_DB",
+    "TILETUNE_SHIPPED",
+    "TILETUNE_MATCH",
+    "TILETUNE_RECORD",
+    "XDG_DATA_HOME",
+)
+
+
+def _exact_only() -> bool:
+    mode = os.environ.get("TILETUNE_MATCH", "").strip().lower()
+    if mode not in ("", "exact", "nearest"):
+        raise InputError(f"TILETUNE_MATCH must be exact or nearest, not {mode[:80]!r}")
+    return mode == "exact"
+
+
+class Resolver:
+    """One process's view of the winners. It keeps no connection open, so it survives a fork."""
+
+    def __init__(self) -> None:
+        self._library = Library()
+        self._settings: Hashable = None
+        self._exact_only = False
+        self._recorder: Recorder | None = None
+        self._preloaded = False
+        self._opened = False
+        self._source: sources.Source | None = None
+        self._stamp: Hashable = None
+        self._next_read = 0.0
+        self._warned: set[Hashable] = set()
+
+    def find(self, call: Call) -> Answer | None:
+        self._follow_settings()
+        if not self._preloaded:
+            self._follow_source()
+        answer = self._library.answer_call(call, exact_only=self._exact_only)
+        if self._recorder and (answer is None or answer.match != "exact"):
+            self._record(self._recorder, call)
+        return answer
+
+    def preload(self, name: str | Path | None) -> None:
+        self._follow_settings()
+        source = sources.configured() if name is None else sources.named(name)
+        library = source.read(PRELOAD_WAIT_S)
+        if shipped.is_wanted():
+            shipped.load()
+        self._library, self._preloaded = library, True
+        memo.forget_all()
+
+    def _follow_settings(self) -> None:
+        settings = tuple(map(os.environ.get, _SETTINGS))
+        if settings == self._settings:
+            return
+        self._exact_only = _exact_only()
+        record = os.environ.get("TILETUNE_RECORD")
+        self._recorder = Recorder(Path(record).expanduser().absolute()) if record else None
+        if self._settings is not None:
+            memo.forget_all()
+        self._settings, self._opened = settings, False
+
+    def _follow_source(self) -> None:
+        before = self._library, self._library.revision
+        try:
+            if not self._opened:
+                self._opened, self._source, self._library, self._next_read = True, None, Library(), 0.0
+                self._source = sources.configured()
+                self._read(self._source, CALL_WAIT_S)
+            elif self._source and time.monotonic() >= self._next_read and self._source.stamp() != self._stamp:
+                self._read(self._source, 0.0, REREAD_PAUSE_S)
+        except Exception as error:  # whatever is wrong with the source, the model must go on
+            self._warn(self._settings, f"{error}; going on without it")
+        if before != (self._library, self._library.revision):
+            memo.forget_all()
+
+    def _read(self, source: sources.Source, wait_s: float, pause_s: float = 0.0) -> None:
+        self._stamp = source.stamp()
+        try:
+            self._library = source.read(wait_s)
+        finally:
+            self._next_read = time.monotonic() + pause_s
+
+    def _record(self, recorder: Recorder, call: Call) -> None:
+        name, row = call.schema.name, suite_row(call)
+        if row is None:
+            self._warn(name, f"TILETUNE_RECORD leaves out {name}: it needs key=, and a file of its own")
+            return
+        try:
+            recorder.add(row)
+        except RecordingError as error:
+            self._recorder = None
+            self._warn(recorder.path, f"TILETUNE_RECORD: {error}; recording stops")
+
+    def _warn(self, subject: Hashable, message: str) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            warnings.warn(f"tiletune: {message}", RuntimeWarning, stacklevel=2)
+
+
+_resolver = Resolver()
+_lock = threading.RLock()
+# A child must not inherit a lock, or a half-read index, from a thread that it does not have.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def find(call: Call) -> Answer | None:
-    return None
+    with _lock:
+        return _resolver.find(call)
+
+
+def preload(source: str | Path | None = None) -> None:
+    """Loads every winner now, or raises. Later calls read nothing, so all ranks of a job agree.
+
+    `source` is a database's path or URL, an export, or a service's address. Without it TILETUNE_URL is used,
+    then TILETUNE_DB, then the default database. Call it again to take up newer winners.
+    """
+    with _lock:
+        _resolver.preload(source)

@@ -1,0 +1,98 @@
+"""`tiletune best`: the stored answer for a shape. Imports neither torch nor Triton."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from tiletune.autotune.cli.options import AsJson, Database, Fields, Kernel, pairs
+from tiletune.autotune.cli.output import brief, notice, print_json, print_line
+from tiletune.autotune.lookup import machine, sources
+from tiletune.autotune.lookup.library import Library
+from tiletune.autotune.lookup.targets import stored_name
+from tiletune.autotune.values.answer import Answer
+from tiletune.autotune.values.catalog import installed_targets
+from tiletune.autotune.values.errors import InputError, unknown
+from tiletune.autotune.values.schema import Schema
+
+_WAIT_S = 30.0
+_CHECKS = {
+    "reference": "against the reference",
+    "majority": "against the majority of configurations",
+    "unchecked": "no",
+}
+
+
+def command(
+    kernel: Kernel,
+    fields: Fields = None,
+    device: Annotated[
+        str | None, typer.Option(help="A device's name. The default is this machine's.")
+    ] = None,
+    triton: Annotated[str | None, typer.Option(help="The Triton version to judge staleness by.")] = None,
+    db: Database = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the configuration that is served for a shape, with its evidence."""
+    raw = pairs(fields)
+    try:
+        library = sources.named(db).read(_WAIT_S)
+    except sources.NoDatabaseError as error:
+        notice(str(error))
+        library = Library()
+    device = device or machine.device_name()
+    name = _name(kernel, library)
+    answer = library.answer(name, raw, device, triton) if name else None
+    if name is None or answer is None:
+        others = [other for other in library.devices(name or "") if other != device]
+        _no_answer([kernel, *(fields or ())], device, others, as_json)
+    if as_json:
+        print_json(answer.to_json())
+    else:
+        _show(answer, library.schema(name))
+
+
+def _name(reference: str, library: Library) -> str | None:
+    """None for a kernel that may exist but was never tuned."""
+    if name := stored_name(reference, library.schemas()):
+        return name
+    place = reference.rpartition(":")[0]
+    if not place and reference not in installed_targets():
+        raise unknown("kernel", reference, library.schemas())
+    if place.endswith(".py") and not Path(place).is_file():
+        raise InputError(f"there is no file {place}, and no kernel from it is stored")
+    return None
+
+
+def _no_answer(words: list[str], device: str, other_devices: list[str], as_json: bool) -> NoReturn:
+    notice(
+        f"nothing is stored for this shape on {device}; to tune it, run: tiletune tune {shlex.join(words)}"
+    )
+    if other_devices:
+        notice(f"the kernel has records on {', '.join(other_devices)}: name one with --device")
+    if as_json:
+        print_json(None)
+    raise typer.Exit(1)
+
+
+def _show(answer: Answer, schema: Schema) -> None:
+    study, trial = answer.winner.study, answer.winner.trial
+    match = f"nearest, at distance {answer.distance:.2f}" if answer.match == "nearest" else "exact"
+    spread = "" if trial.spread is None else f", spread {trial.spread:.1%}"
+    error = "" if trial.error is None else f", error {trial.error:.2g}"
+    simulated = " (simulated: says nothing of a GPU)" if study.device.simulated else ""
+    rows = {
+        "config": answer.config,
+        "match": match + (", shipped with tiletune" if answer.winner.shipped else ""),
+        "tuned on": brief(study.shape, schema),
+        "device": study.device.name,
+        "latency": None if trial.latency_us is None else f"{trial.latency_us:.2f} µs{spread}{simulated}",
+        "checked": _CHECKS[trial.check] + error,
+        "measured": f"{trial.measured_at:%Y-%m-%d %H:%M %Z}, Triton {study.environment.triton}, "
+        f"torch {study.environment.torch}",
+        "stale": "yes: measured under another kernel version or environment" if answer.stale else None,
+    }
+    for label, value in rows.items():
+        if value is not None:
+            print_line(f"{label:<9} {value}")

@@ -1,0 +1,153 @@
+"""Where winners are read from: a database, an export, or a service. Libraries load only when needed."""
+
+import json
+import os
+import time
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Protocol
+
+import platformdirs
+
+from tiletune.autotune.lookup.index import Index
+from tiletune.autotune.lookup.library import Library
+from tiletune.autotune.values.errors import StoreError, TiletuneError
+
+
+class NoDatabaseError(StoreError):
+    """The database or export that was named has not been made yet."""
+
+
+class Source(Protocol):
+    def stamp(self) -> Hashable:
+        """Cheap, and different once there is reason to read again."""
+
+    def read(self, wait_s: float) -> Library:
+        """Raises a TiletuneError. No connection stays open."""
+
+
+def configured() -> Source:
+    url = os.environ.get("TILETUNE_URL")
+    return Service(url) if url else named(os.environ.get("TILETUNE_DB"))
+
+
+def named(name: str | Path | None) -> Source:
+    """None is the default database, which need not exist."""
+    if not name:
+        return File(platformdirs.user_data_path("tiletune", appauthor=False) / "tiletune.db", optional=True)
+    text = str(name)
+    if text.startswith(("http://", "https://")):
+        return Service(text)
+    if "://" not in text:
+        return File(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111  (Path's raises on ~nobody)
+    from tiletune.autotune.store.location import locate
+
+    path = locate(text).path
+    return File(path) if path else Server(text)
+
+
+class File:
+    """A SQLite database, of which only the changes are read again, or an export."""
+
+    def __init__(self, path: Path, *, optional: bool = False) -> None:
+        self._path = path
+        self._optional = optional
+        self._library = Library()
+        self._inode: int | None = None
+
+    def stamp(self) -> Hashable:
+        return _stat(self._path), _stat(Path(f"{self._path}-wal"))
+
+    def read(self, wait_s: float) -> Library:
+        try:
+            return self._read(wait_s)
+        except (FileNotFoundError, NoDatabaseError):
+            if self._optional:
+                return Library()
+            raise NoDatabaseError(f"there is no database at {self._path}") from None
+        except OSError as error:
+            raise StoreError(f"cannot read the database {self._path}: {error.strerror}") from None
+
+    def _read(self, wait_s: float) -> Library:
+        inode = self._path.stat().st_ino
+        from tiletune.autotune.store.location import is_export
+
+        if is_export(self._path):
+            return _of_export(self._path.read_bytes(), str(self._path))
+        self._library = _refreshed(self._library if inode == self._inode else Library(), self._path, wait_s)
+        self._inode = inode
+        return self._library
+
+
+class Server:
+    """PostgreSQL. It is read once: a running model must not wait on the network again."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+
+    def stamp(self) -> Hashable:
+        return None
+
+    def read(self, wait_s: float) -> Library:
+        return _refreshed(Library(), self._url, wait_s)
+
+
+class Service:
+    """A `tiletune serve`. It is read once, like a database server."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url.rstrip("/")
+        self._name = "the service at " + url.rpartition("@")[2]
+
+    def stamp(self) -> Hashable:
+        return None
+
+    def read(self, wait_s: float) -> Library:
+        import httpx
+
+        body = bytearray()
+        try:
+            with httpx.stream("GET", f"{self._url}/v1/winners", timeout=wait_s) as response:
+                if response.status_code != httpx.codes.OK:
+                    raise StoreError(f"{self._name} answered {response.status_code} {response.reason_phrase}")
+                # httpx limits each wait, not their sum, which a trickle of bytes would make endless.
+                deadline = time.monotonic() + wait_s
+                for chunk in response.iter_bytes():
+                    body += chunk
+                    if time.monotonic() > deadline:
+                        raise httpx.ReadTimeout("timed out")
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise StoreError(f"cannot reach {self._name}: {error}") from None
+        return _of_export(bytes(body), self._name)
+
+
+def _refreshed(library: Library, database: str | Path, wait_s: float) -> Library:
+    from tiletune.autotune.store.location import MissingStoreError
+    from tiletune.autotune.store.store import Store
+
+    try:
+        with Store.open(database, read_only=True, wait_s=wait_s) as store:
+            library.refresh(store)
+    except MissingStoreError as error:
+        raise NoDatabaseError(str(error)) from None
+    return library
+
+
+def _of_export(data: bytes, name: str) -> Library:
+    from tiletune.autotune.exchange.winners_file import load_winners
+
+    index = Index()
+    try:
+        index.update(*load_winners(json.loads(data)))
+    except (TiletuneError, ValueError, RecursionError) as error:
+        raise StoreError(f"cannot read the winners of {name}: {error}") from None
+    return Library(index=index)
+
+
+def _stat(path: Path) -> Hashable:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    # Another reader leaves an empty log beside the database, which is no change.
+    return (status.st_ino, status.st_size, status.st_mtime_ns) if status.st_size else None

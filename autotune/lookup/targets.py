@@ -1,0 +1,33 @@
+"""Which stored kernel `file.py:name` or `module:name` means, without importing it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from tiletune.autotune.values.schema import Schema
+
+
+def stored_name(reference: str, schemas: Mapping[str, Schema]) -> str | None:
+    """The name that the kernel is stored under, which `name=` may have made unlike its function's."""
+    if reference in schemas:
+        return reference
+    place, colon, function = reference.rpartition(":")
+    if not colon:
+        return None
+    for name, schema in schemas.items():
+        declared_in, _, declared_as = schema.target.rpartition(":")
+        if declared_as == function and _same_module(place, declared_in):
+            return name
+    # Targets are places on one machine: the file may have moved, and an export holds none.
+    return function if function in schemas else None
+
+
+def _same_module(a: str, b: str) -> bool:
+    shorter, longer = sorted((_parts(a), _parts(b)), key=len)
+    return longer[-len(shorter) :] == shorter
+
+
+def _parts(place: str) -> tuple[str, ...]:
+    if not place.endswith(".py"):
+        return tuple(place.split("."))
+    path = Path(place).expanduser().resolve()
+    return path.parent.parts if path.stem == "__init__" else (*path.parent.parts, path.stem)

@@ -1,0 +1,75 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from support.winners import H100, TODAY, crown, withdraw
+from tiletune.autotune.exchange.winners_file import dump_winners
+from tiletune.autotune.lookup import shipped
+from tiletune.autotune.lookup.library import Library
+from tiletune.autotune.lookup.query import Call
+from tiletune.autotune.store.store import Store
+from tiletune.autotune.values import catalog
+
+SCHEMA = catalog.builtin_schemas()["fast_divmod"]
+OURS = {knob: values[0] for knob, values in SCHEMA.space.items()}
+THEIRS = OURS | {"num_warps": SCHEMA.space["num_warps"][1]}
+N = 2**20
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    """A user's empty database, beside a package that ships one winner."""
+    (tmp_path / "winners").mkdir()
+    with Store.open(tmp_path / "makers.db") as makers:
+        crown(makers, SCHEMA, {"n": N}, OURS)
+        (tmp_path / "winners" / "h100.json").write_text(json.dumps(dump_winners(makers)))
+    monkeypatch.setattr(catalog, "families", lambda: [tmp_path])
+    shipped.load.cache_clear()
+    with Store.open(tmp_path / "users.db") as opened:
+        yield opened
+    shipped.load.cache_clear()
+
+
+def ask(store, n):
+    answer = Library(store).answer(SCHEMA.name, {"n": n}, H100.name)
+    return answer and (answer.match, answer.winner.shipped)
+
+
+def test_shipped_winners_answer_within_a_factor_of_two(store):
+    assert [ask(store, n) for n in (N, 2 * N, 3 * N)] == [("exact", True), ("nearest", True), None]
+
+
+def test_shipped_winners_count_for_nothing_but_look_ups(store):
+    library = Library(store)
+    assert library.answer(SCHEMA.name, {"n": N}) is None
+    assert library.winners() == library.served(H100, TODAY) == library.devices(SCHEMA.name) == []
+
+
+def test_the_users_own_winner_is_preferred_unless_it_matches_worse(store):
+    crown(store, SCHEMA, {"n": 2 * N}, THEIRS)
+    assert [ask(store, n) for n in (N, N + 9, 2 * N - 9)] == [
+        ("exact", True),
+        ("nearest", True),
+        ("nearest", False),
+    ]
+    crown(store, SCHEMA, {"n": N}, THEIRS)
+    assert [ask(store, n) for n in (N, N + 9)] == [("exact", False), ("nearest", False)]
+
+
+def test_a_withdrawal_bars_a_shipped_winner_for_its_neighbours_too(store):
+    withdraw(store, crown(store, SCHEMA, {"n": N}, OURS), OURS)
+    assert ask(store, N) is None and ask(store, N + 9) is None
+
+
+def test_shipped_winners_can_be_left_out(store, monkeypatch):
+    monkeypatch.setenv("TILETUNE_SHIPPED", "0")
+    assert ask(store, N) is None
+
+
+def test_under_another_driver_a_shipped_winner_is_stale_but_served(store):
+    call = Call(SCHEMA, lambda: "v1", H100.name, TODAY, SCHEMA.parse({"n": N}))
+    assert not Library().answer_call(call, exact_only=True).stale
+    upgraded = replace(call, environment=replace(TODAY, driver="590.1"))
+    assert Library().answer_call(upgraded).stale
+    assert Library().answer_call(upgraded, exact_only=True) is None
