@@ -18,7 +18,7 @@ E = TypeVar("E", bound=Entry)
 
 
 def checksum(entry: dict[str, Any]) -> str:
-    """Of one entry, not the file, so that git can merge two exports. Blind to layout, and to 2.0 against 2."""
+    """Of one entry, so that git can merge two exports. Blind to layout, and to 2.0 against 2."""
     content = json.dumps({key: value for key, value in entry.items() if key != "checksum"})
     canonical = json.dumps(json.loads(content, parse_int=float), sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(canonical.encode()).hexdigest()[:16]

@@ -42,6 +42,8 @@ def locate(source: str | Path | None = None) -> Location:
     backend = url.get_backend_name()
     if backend == "sqlite":
         return _file(url.database or ":memory:")
+    if backend in ("http", "https"):
+        raise StoreError("a service's address serves only look-ups: name its database with --db")
     if backend not in ("postgresql", "postgres"):
         raise StoreError(f"{backend} databases are not supported: use a SQLite file or PostgreSQL")
     if url.password and "@" in f"{url.host}{url.database}":
@@ -61,7 +63,7 @@ def is_export(source: str | Path) -> bool:
     """Whether `source` names a JSON file, such as `tiletune export` writes, rather than a database."""
     try:
         path = locate(source).path
-        if path is None or not path.is_file() or _is_sqlite(path):
+        if path is None or not path.is_file() or not path.stat().st_size or is_database(path):
             return False
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             return file.read(256).lstrip().startswith("{")
@@ -69,7 +71,10 @@ def is_export(source: str | Path) -> bool:
         return False
 
 
-def _is_sqlite(path: Path) -> bool:
+def is_database(path: Path) -> bool:
+    """Whether the file is a SQLite database, ours or not."""
+    if not path.is_file() or not path.stat().st_size:
+        return False
     # SQLite must do the reading: closing a descriptor of our own would drop every lock that this
     # process holds on the file, and let another process delete the write-ahead log in use.
     try:

@@ -50,8 +50,7 @@ def _inspect_file(database: Database, path: Path) -> str | None:
     if path.is_dir():
         raise StoreError(f"{path} is a folder; name a file in it, such as {path / 'tiletune.db'}")
     if not path.exists():
-        if not database.read_only:
-            _need_folder(path)
+        _need_folder(path, create=not database.read_only)
         return None
     if is_export(path):
         raise StoreError(
@@ -64,11 +63,12 @@ def _inspect_file(database: Database, path: Path) -> str | None:
         return _inspect(reader)
 
 
-def _need_folder(path: Path) -> None:
-    if path == default_path().resolve():
+def _need_folder(path: Path, create: bool) -> None:
+    """Only the default folder is ours to make. Any other that is missing is a slip in the path."""
+    if path != default_path().resolve() and not path.parent.is_dir():
+        raise StoreError(f"cannot open the database {path}: the folder {path.parent} does not exist")
+    if create:
         path.parent.mkdir(parents=True, exist_ok=True)
-    elif not path.parent.is_dir():
-        raise StoreError(f"cannot create the database {path}: the folder {path.parent} does not exist")
 
 
 def _inspect(database: Database) -> str | None:

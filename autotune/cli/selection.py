@@ -1,0 +1,24 @@
+"""The stored results that KERNEL and FIELD=VALUE... pick out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tiletune.autotune.cli.options import pairs
+from tiletune.autotune.lookup.targets import stored_name
+from tiletune.autotune.store.stored import StoredKernel
+from tiletune.autotune.values.catalog import builtin_schemas, installed_targets
+from tiletune.autotune.values.errors import unknown
+from tiletune.autotune.values.schema import Schema
+
+
+def select(
+    stored: Mapping[str, StoredKernel], kernel: str, words: list[str] | None
+) -> tuple[Schema, dict[str, Any]] | None:
+    """The kernel's schema and the fields given. None for a user's kernel that has not been tuned."""
+    fields = pairs(words)
+    schemas = {name: each.schema for name, each in stored.items()} | builtin_schemas()
+    if name := stored_name(kernel, schemas):
+        return schemas[name], schemas[name].parse_some(fields)
+    if ":" in kernel or kernel in installed_targets():
+        return None
+    raise unknown("kernel", kernel, schemas)
