@@ -1,0 +1,1 @@
+"""tiletune inside other libraries. Each module imports its library, so none is loaded unasked."""

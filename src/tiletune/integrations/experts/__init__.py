@@ -1,0 +1,1 @@
+"""The steps of an expert layer that lie around its two grouped GEMMs."""
