@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from tiletune.autotune.store import (
     baselines,
+    leases,
     merging,
     registry,
     revisions,
@@ -239,7 +240,7 @@ class Store:
         at = now()
         row = {"kind": kind, "state": "running", "request": dict(request), "created_at": at, "started_at": at}
         with self.writing() as connection:
-            return connection.execute(tables.runs.insert().returning(tables.runs.c.id), row).scalar_one()
+            return leases.begin_own_run(self._database, connection, row)
 
     def end_run(self, id: int, state: str, results: list[Any] | None = None, error: str = "") -> None:
         row = {"state": state, "results": results, "error": error, "finished_at": now()}

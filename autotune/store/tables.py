@@ -1,6 +1,17 @@
 """The tables as the newest migration leaves them. Shapes and configurations are stored as JSON text."""
 
-from sqlalchemy import JSON, Column, ForeignKey, Index, Integer, MetaData, Table, UniqueConstraint
+from sqlalchemy import (
+    JSON,
+    Boolean,
+    Column,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    UniqueConstraint,
+    false,
+)
 
 from tiletune.autotune.store.columns import Id, Moment, Real, Text
 
@@ -195,4 +206,35 @@ runs = Table(
     Column("created_at", Moment, nullable=False),
     Column("started_at", Moment),
     Column("finished_at", Moment),
+    Column("kernel", Text),
+    Column("idempotency_key", Text),
+    Column("worker", Text),
+    Column("durable", Boolean, nullable=False, server_default=false()),  # queued, not run by a command
+    Column("cancelling", Boolean, nullable=False, server_default=false()),
+    Column("claims", Integer, nullable=False, server_default="0"),  # only the latest claim may write
+    Column("deaths", Integer, nullable=False, server_default="0"),  # leases that ran out
+    Column("total", Integer, nullable=False, server_default="0"),
+    Column("done", Real, nullable=False, server_default="0"),
+    Column("lease_until", Real, nullable=False, server_default="0"),  # Unix time, by the database's clock
+    Column("note", Text, nullable=False, server_default=""),
+    Index("ix_runs_idempotency_key", "idempotency_key", unique=True),
+    Index("ix_runs_state", "state", "id"),
+)
+
+# The winners that a validation set out to check. It changes what is served, so it cannot ask twice.
+run_winners = Table(
+    "run_winners",
+    metadata,
+    Column("run_id", Id, ForeignKey("runs.id"), primary_key=True),
+    Column("trial_id", Id, ForeignKey("trials.id"), primary_key=True),
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("devices", JSON, nullable=False),
+    Column("triton", Text, nullable=False),
+    Column("kernels", JSON, nullable=False),
+    Column("lease_until", Real, nullable=False),
 )
