@@ -5,12 +5,13 @@ from fastapi import FastAPI
 from tiletune.autotune.lookup.library import Library
 from tiletune.autotune.store.store import Store
 from tiletune.service import errors
-from tiletune.service.api import docs
+from tiletune.service.api import best, docs, health, records, runs
 from tiletune.service.guard import Guard
 from tiletune.service.metrics import Meter, Metrics
+from tiletune.service.models.common import Refusal
 
 
-def create_app(store: Store, *, token: str | None = None) -> FastAPI:
+def create_app(store: Store, *, token: str | None = None, read_only: bool = False) -> FastAPI:
     """The service over an open store. With no `token` it answers only under a loopback Host."""
     app = FastAPI(
         title="tiletune",
@@ -18,15 +19,16 @@ def create_app(store: Store, *, token: str | None = None) -> FastAPI:
         summary="Kernel configurations that were seen to give the right result, with the evidence.",
         docs_url=None,
         redoc_url=None,
-        responses={"4XX": {"model": errors.ErrorBody, "description": "Refused, with the cause."}},
+        responses={"4XX": {"model": Refusal, "description": "Refused, with the cause."}},
     )
     app.state.store = store
     app.state.library = Library(store)
     app.state.token = token
+    app.state.read_only = read_only
     app.state.metrics = Metrics()
     errors.install(app)
     app.add_middleware(Guard, any_host=token is not None)
     app.add_middleware(Meter, metrics=app.state.metrics)
-    for routes in (docs,):
+    for routes in (health, best, records, runs, docs):
         app.include_router(routes.router)
     return app

@@ -5,9 +5,9 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
+from tiletune.autotune.store.runs import QueueFullError, RunConflictError
 from tiletune.autotune.values.errors import StoreError, TiletuneError
 from tiletune.service.responses import JsonResponse
 
@@ -28,14 +28,11 @@ CODES = {
 _FAULTS_SHOWN = 3
 
 
-class Error(BaseModel):
-    code: str = Field(description=f"One of {', '.join(CODES.values())}.", examples=["invalid"])
-    message: str = Field(examples=["n cannot be negative, got -1"])
-    choices: list[str] = Field([], description="The devices to choose from, where one must be named.")
+class NoAnswerError(TiletuneError):
+    """The question was sound, and nothing stored answers it."""
 
 
-class ErrorBody(BaseModel):
-    error: Error
+_STATUSES = {NoAnswerError: 404, RunConflictError: 409, QueueFullError: 429, StoreError: 503}
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -45,11 +42,13 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     elif isinstance(error, RequestValidationError):
         status, message = 422, "; ".join(map(_fault, error.errors()[:_FAULTS_SHOWN]))
     elif isinstance(error, TiletuneError):
-        status, message = 503 if isinstance(error, StoreError) else 422, str(error)
+        status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 422)
+        message = str(error)
     else:
         status, message = 500, "the service failed; its log has the cause"
     choices = {"choices": list(error.choices)} if hasattr(error, "choices") else {}
-    return status, {"code": CODES.get(status, "error"), "message": message, **choices}
+    code = "no_answer" if isinstance(error, NoAnswerError) else CODES.get(status, "error")
+    return status, {"code": code, "message": message, **choices}
 
 
 def error_response(error: Exception) -> Response:

@@ -48,11 +48,9 @@ class Guard:
             return None
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             return HTTPException(413, _TOO_LARGE)
-        # A form cannot send JSON, and another site's script may not without a preflight, which nothing grants.
-        if (
-            headers.get("content-type", "application/json").split(";")[0].strip().lower()
-            != "application/json"
-        ):
+        # A form cannot send JSON, and another site's script needs a preflight for it, which is never granted.
+        media_type = headers.get("content-type", "application/json").partition(";")[0]
+        if media_type.strip().lower() != "application/json":
             return HTTPException(415, "send JSON, with the header Content-Type: application/json")
         return None
 
@@ -84,3 +82,7 @@ async def may_change_runs(
     elif bearer is None or not hmac.compare_digest(bearer.credentials.encode("latin-1"), token.encode()):
         message = "starting or cancelling a run needs the header Authorization: Bearer <TILETUNE_TOKEN>"
         raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+    if request.app.state.read_only:
+        raise HTTPException(
+            409, "this service reads an export, and takes no runs; `tiletune import` it first"
+        )

@@ -2,7 +2,7 @@
 
 import time
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 5)
@@ -25,6 +25,8 @@ class Metrics:
             ["match"],
             registry=self.registry,
         )
+        self.runs = Gauge("tiletune_runs", "Runs, by state.", ["state"], registry=self.registry)
+        self.workers = Gauge("tiletune_workers", "Workers that are alive.", registry=self.registry)
 
 
 class Meter:

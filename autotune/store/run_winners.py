@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from tiletune.autotune.store import rows
+from tiletune.autotune.store import rows, studies
 from tiletune.autotune.store import tables as t
 from tiletune.autotune.store.store import Store
-from tiletune.autotune.values.records import Study, Trial, Validation, Verdict, Winner
+from tiletune.autotune.values.mappings import Config
+from tiletune.autotune.values.records import Phase, Study, Trial, Validation, Verdict, Winner
 
 _TRIALS = sa.select(t.trials.c.study_id, *rows.STUDY, *rows.WORKLOAD, *rows.TRIAL).select_from(
     rows.STUDIES.join(t.trials, t.trials.c.study_id == t.studies.c.id)
@@ -45,6 +46,18 @@ def planned(store: Store, run: int) -> dict[Winner, Validation | None]:
             for row in connection.execute(_PLANNED.where(t.run_winners.c.run_id == run))
         }
     return {winner: _validation(winner, row, evidence) if row else None for winner, row in winners.items()}
+
+
+def checked_before(store: Store, run: int, study: Study, config: Config) -> Trial | None:
+    """The trial that a run stored for this configuration before it was cut short, if it got that far."""
+    with store.reading() as connection:
+        if (ids := studies.find(connection, study)) is None:
+            return None
+        query = sa.select(t.trials).filter_by(
+            study_id=ids.study, phase=Phase.VALIDATION, config=config.to_json()
+        )
+        # The run is picked out here, or SQLite might walk all of its trials rather than the study's few.
+        return next((rows.trial(row) for row in connection.execute(query).all() if row.run_id == run), None)
 
 
 def _validation(winner: Winner, row: sa.Row, evidence: dict[str, tuple[Study, Trial]]) -> Validation:

@@ -173,12 +173,13 @@ class Runs:
         with self._store.writing() as connection:
             connection.execute(_held(claim).values(**ending, **_columns(progress)))
 
-    def release(self, claim: Claim, results: list[Any] | None) -> None:
+    def release(self, claim: Claim, progress: Progress, results: list[Any] | None) -> None:
         """Gives up a run that is unfinished: it is queued again, unless it was being cancelled."""
         cancelled = {"state": State.CANCELLED, "results": results, "finished_at": now()}
         with self._store.writing() as connection:
-            connection.execute(_held(claim).where(~t.runs.c.cancelling).values(state=State.QUEUED))
-            connection.execute(_held(claim).values(cancelled))
+            held = _held(claim).values(_columns(progress))
+            connection.execute(held.where(~t.runs.c.cancelling).values(state=State.QUEUED))
+            connection.execute(held.values(cancelled))
 
     def announce(self, worker: Worker) -> None:
         with self._store.writing() as connection:

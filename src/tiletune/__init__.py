@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tiletune.autotune.lookup.resolver import preload as preload
     from tiletune.autotune.values.errors import InputError as InputError
     from tiletune.autotune.values.errors import TiletuneError as TiletuneError
+    from tiletune.client import Client as Client
     from tiletune.kernels.divmod.api import fast_divmod as fast_divmod
     from tiletune.kernels.epilogue.api import linear_combination as linear_combination
     from tiletune.kernels.gemm.api import gemm as gemm
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from tiletune.kernels.rope.api import rope_ as rope_
 
 _HOMES = {
+    "Client": "client",
     "InputError": "autotune.values.errors",
     "Keywords": "autotune.declare.tunable",
     "Prepared": "autotune.declare.baselines",

@@ -1,0 +1,1 @@
+"""Durable runs: queued in the database, and taken by whichever worker can run them."""

@@ -1,0 +1,51 @@
+"""A run as JSON, alike on the command line and over HTTP."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import datetime
+from typing import Any
+
+from tiletune.autotune.runs.order import Order
+from tiletune.autotune.store.leases import Worker
+from tiletune.autotune.store.runs import Run, State
+
+_WORKERS_NAMED = 3
+
+
+def waiting(run: Run, workers: Sequence[Worker]) -> str | None:
+    """Why a queued run will not start as things stand. None if it only awaits its turn."""
+    if run.state is not State.QUEUED or run.request is None:
+        return None
+    if not workers:
+        return "no worker is running yet: one takes some seconds to start, and `tiletune worker` adds one"
+    order = Order.from_json(run.request)
+    obstacles = {worker.name: order.obstacle(worker) for worker in workers}
+    if None in obstacles.values():
+        return None
+    reasons = [f"{name} {obstacle}" for name, obstacle in obstacles.items()]
+    return f"no worker can take it: {'; '.join(reasons[:_WORKERS_NAMED])}"
+
+
+def summary(run: Run, workers: Sequence[Worker]) -> dict[str, Any]:
+    return {
+        "id": run.id,
+        "kind": run.kind,
+        "kernel": run.kernel,
+        "state": run.state,
+        "progress": asdict(run.progress),
+        "waiting": waiting(run, workers),
+        "cancelling": run.cancelling,
+        "worker": run.worker,
+        "error": run.error or None,
+        "created_at": timestamp(run.created_at),
+        "started_at": timestamp(run.started_at),
+        "finished_at": timestamp(run.finished_at),
+    }
+
+
+def whole(run: Run, workers: Sequence[Worker]) -> dict[str, Any]:
+    return summary(run, workers) | {"request": run.request, "results": run.results or []}
+
+
+def timestamp(moment: datetime | None) -> str | None:
+    return moment.strftime("%Y-%m-%dT%H:%M:%SZ") if moment else None

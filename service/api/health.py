@@ -1,0 +1,29 @@
+"""For load balancers and Prometheus."""
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from tiletune.autotune.store.runs import Runs
+from tiletune.service.metrics import Metrics
+from tiletune.service.responses import JsonResponse
+
+router = APIRouter(tags=["operations"])
+
+
+@router.get("/healthz", response_model=dict[str, str])
+def health(request: Request) -> Response:
+    """200 while the database can be read, and 503 while it cannot."""
+    request.app.state.store.revision()
+    return JsonResponse({"status": "ok"})
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def prometheus(request: Request) -> Response:
+    """Requests, look-ups, runs and workers, in Prometheus's text format."""
+    metrics: Metrics = request.app.state.metrics
+    runs = Runs(request.app.state.store)
+    for state, count in runs.counts().items():
+        metrics.runs.labels(state).set(count)
+    metrics.workers.set(len(runs.workers()))
+    return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
