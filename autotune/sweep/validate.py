@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tiletune.autotune.store.run_winners import checked_before
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.progress import Observer, Report, for_each
 from tiletune.autotune.sweep.station import Request, Station
@@ -85,6 +86,8 @@ def _validate(station: Station, winner: Winner) -> Validation:
 
 def _run_again(station: Station, problem: Problem, config: Config, before: Trial | None = None) -> Trial:
     """Checks, times and stores. A change of speed against `before` must show twice to count."""
+    if station.run and (stored := checked_before(station.store, station.run, station.study, config)):
+        return stored  # the run was killed between this trial and its verdict
     try:
         current = station.ask("complete", station.lane.device, config)
     except InputError as error:
