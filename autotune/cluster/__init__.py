@@ -1,0 +1,1 @@
+"""Spreading a sweep over many machines."""
