@@ -8,6 +8,9 @@ import numpy as np
 
 from tiletune.autotune.values.mappings import Config
 
+# The tables of gaps grow as the square of this. Past it, values next to each other share a code.
+MAX_LEVELS = 128
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -24,7 +27,9 @@ def axis_of(values: Sequence[Any]) -> Axis:
     ordered = all(isinstance(level, int | float) for level in levels)
     if ordered:
         levels.sort()
-    code = {level: index for index, level in enumerate(levels)}
+    share = -(-len(levels) // MAX_LEVELS)
+    code = {level: index // share for index, level in enumerate(levels)}
+    levels = levels[::share]
     gaps = [1 - np.eye(len(levels))]
     if ordered and len(levels) > 2:
         gaps.append(squared_gaps(np.linspace(0, 2, len(levels))))
@@ -45,11 +50,11 @@ class Grid:
         self.axes = [axis_of([config.get(knob) for config in configs]) for knob in knobs]
 
     def neighbours(self, row: int) -> np.ndarray:
-        """A mask of the rows that differ from `row` in exactly one knob."""
-        return np.sum([axis.codes != axis.codes[row] for axis in self.axes], axis=0) == 1
+        """A mask of the rows that differ from `row` in one knob at most."""
+        return np.sum([axis.codes != axis.codes[row] for axis in self.axes], axis=0) <= 1
 
     def adjacent(self, row: int) -> np.ndarray:
-        """A mask of the neighbours in which that knob has moved by one step."""
+        """A mask of the neighbours in which that knob has moved by one step at most."""
         steps = [np.abs(axis.codes - axis.codes[row]) for axis in self.axes]
         capped = [s if axis.ordered else np.minimum(s, 1) for s, axis in zip(steps, self.axes, strict=True)]
-        return np.sum(capped, axis=0) == 1
+        return np.sum(capped, axis=0) <= 1

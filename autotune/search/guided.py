@@ -14,7 +14,7 @@ OPENING_TRIALS = 8
 # Gains below the noise of a timing are not progress.
 LEAST_GAIN = 0.015
 # Compiles without progress, after which only the neighbours of the best are tried.
-PATIENCE = 20
+PATIENCE = 24
 # What a compiled configuration costs, in compiles: little time, but one of a limited number of trials.
 COMPILED_COST = 0.2
 CLOSING_TRIALS = 24
@@ -78,10 +78,12 @@ class Guided(Strategy):
         leader, idle = self._progress()
         if self._is_closing(idle):
             return self._closing(count, untried, costs, forecast, top, leader)
+        passed = {config: latency for config, latency in self.latencies.items() if latency is not None}
+        around = self.grid.neighbours(self.grid.rows[min(passed, key=passed.__getitem__)])
         rows = []
         for _ in range(min(count, int(untried.sum()))):
             self.picks += 1
-            local = untried & self.around
+            local = untried & around
             allowed = local if self.picks % LOCAL_EVERY == 0 and local.any() else untried
             worth = _expected_gain(forecast.mean - top, forecast.deviation) / costs
             rows.append(int(np.argmax(np.where(allowed, worth, -1))))
@@ -96,7 +98,6 @@ class Guided(Strategy):
         speeds = latencies.min() / latencies
         # A failure is a cliff, which says little of the slope beside it.
         speeds[speeds == 0] = speeds[speeds > 0].min() * 0.9
-        self.around = self.grid.neighbours(rows[np.argmax(speeds)])
         chosen = lessons(speeds, self.rng)
         values = speeds[chosen] - speeds.mean()
         self.model.fit(rows[chosen], values)

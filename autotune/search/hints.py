@@ -1,4 +1,4 @@
-"""What is believed of each row before any trial: from other shapes and devices, and the kernel's cost model."""
+"""What other shapes, other devices and the kernel's cost model say of each row before any trial."""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -28,7 +28,7 @@ def hints_of(problem: Problem, grid: Grid, rng: np.random.Generator) -> list[np.
 def favourites(problem: Problem) -> Iterable[Config]:
     """The winners of the nearest priors and of the cost model, then their runners-up, and so on."""
     legal = set(problem.candidates)
-    orders = [sorted(legal & prior.keys(), key=prior.__getitem__) for prior in problem.priors]
+    orders = [sorted(filter(legal.__contains__, prior), key=prior.__getitem__) for prior in problem.priors]
     orders = [*[order for order in orders if order][:MAX_PRIORS], list(problem.ranking)]
     return (config for rank in itertools.zip_longest(*orders) for config in rank if config is not None)
 

@@ -1,0 +1,1 @@
+"""A replacement for `triton.autotune` that runs in the calling process."""

@@ -1,0 +1,69 @@
+"""Compiles a call's configurations on all cores."""
+
+import contextlib
+import contextvars
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from triton.runtime._async_compile import AsyncCompileMode, FutureKernel, active_mode
+
+from tiletune.autotune.declare.runtime import INTERPRETING
+from tiletune.autotune.dropin.invocation import Invocation
+from tiletune.autotune.dropin.notes import Notes
+from tiletune.autotune.values.mappings import Config
+
+# Part of each compile holds the GIL, so more threads than this only add memory.
+MAX_THREADS = 32
+
+
+class _Compilers(ThreadPoolExecutor):
+    """Queues nothing, so that Ctrl-C waits only for the compiles under way."""
+
+    config: Config
+
+    def __init__(self, notes: Notes) -> None:
+        threads = min(len(os.sched_getaffinity(0)), MAX_THREADS)
+        super().__init__(threads, "tiletune-compile")
+        self._free = threading.Semaphore(threads)
+        self._notes = notes
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
+        self._free.acquire()
+        return super().submit(self._noted, self.config, lambda: fn(*args, **kwargs))
+
+    def _noted(self, config: Config, compile: Callable[[], Any]) -> Any:
+        try:
+            with self._notes.about("compile", config):
+                return compile()
+        finally:
+            self._free.release()
+
+
+def compile_all(call: Invocation, configs: Sequence[Config], notes: Notes) -> None:
+    """Only fills Triton's caches. What fails here fails again, and is reported, when it is launched."""
+    if INTERPRETING:
+        return
+    try:
+        contextvars.copy_context().run(_compile, call, configs, notes)
+    finally:
+        _forget_failures(call)
+
+
+def _compile(call: Invocation, configs: Sequence[Config], notes: Notes) -> None:
+    active_mode.set(None)  # Triton refuses to nest these, and the program may have one of its own
+    with _Compilers(notes) as compilers, AsyncCompileMode(compilers, ignore_errors=True):
+        for config in configs:
+            compilers.config = config
+            with contextlib.suppress(Exception):
+                call.compile(config)
+
+
+def _forget_failures(call: Invocation) -> None:
+    """From Triton 3.7 a failed compile stays in the cache, as a future."""
+    *_, jitted = call.layers()
+    for kernels, *_ in getattr(jitted, "device_caches", {}).values():
+        for key in [key for key, kernel in kernels.items() if isinstance(kernel, FutureKernel)]:
+            del kernels[key]

@@ -1,0 +1,77 @@
+"""One call of an autotuned kernel, which can be made with any of its configurations."""
+
+import functools
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import triton
+
+from tiletune.autotune.declare.runtime import INTERPRETING
+from tiletune.autotune.dropin import dispatch
+from tiletune.autotune.dropin.naming import name_configs
+from tiletune.autotune.values.mappings import Config
+
+
+class Invocation:
+    def __init__(self, tuner: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        self.tuner, self.args, self.kwargs = tuner, args, kwargs
+        self.positional = dict(zip(tuner.arg_names, args, strict=False))
+        self.named = self.positional | kwargs
+        self.device = (
+            torch.device("cpu") if INTERPRETING else triton.runtime.driver.active.get_active_torch_device()
+        )
+
+    @functools.cached_property
+    def configs(self) -> dict[Config, triton.Config]:
+        """Those that pruning leaves, by the names that they are stored under."""
+        self.tuner.nargs = self.positional
+        pruned: Sequence[triton.Config] = self.tuner.prune_configs(self.kwargs)
+        if not pruned:
+            raise ValueError(f"pruning left {self.tuner.base_fn.__name__} with no configuration")
+        if conflicts := {knob for config in pruned for knob in config.kwargs if knob in self.kwargs}:
+            raise ValueError(f"Conflicting meta-parameters: {', '.join(sorted(conflicts))} are autotuned")
+        return name_configs(pruned)
+
+    def layers(self) -> Iterator[Any]:
+        """What the tuner wraps: any heuristics, and last the jitted function."""
+        layer = self.tuner.fn
+        while not inspect.isfunction(layer):
+            yield layer
+            layer = layer.fn
+
+    def launch(self, config: Config) -> Any:
+        return dispatch.launch(self.tuner, self.configs[config], self.named, self.args, self.kwargs)
+
+    def compile(self, config: Config) -> Any:
+        """Its hook runs first: that may set a descriptor's block shape, which is compiled in."""
+        kwargs = self.kwargs | {"warmup": True}
+        return dispatch.launch(self.tuner, self.configs[config], self.named, self.args, kwargs)
+
+    def zero(self, config: Config) -> None:
+        """Applies `reset_to_zero`."""
+        self.tuner.pre_hook(self.named | self.configs[config].all_kwargs(), reset_only=True)
+
+    def rehearse(self, config: Config, then: Any = None) -> Any:
+        """A launch between the tuner's hooks. `then(kernel)` sees the outputs before `restore_value` acts."""
+        theirs = self.configs[config]
+        knobs = theirs.all_kwargs()
+        named = self.named | knobs
+        if theirs.pre_hook:
+            theirs.pre_hook(named)
+        self.tuner.pre_hook(named)
+        failure = None
+        try:
+            kernel = self.tuner.fn.run(*self.args, **self.kwargs, **knobs)
+            return then(kernel) if then else kernel
+        except Exception as error:
+            failure = error
+            raise
+        finally:
+            self.tuner.post_hook(named, exception=failure)
+
+    def wait(self) -> None:
+        """Raises if a kernel has spoilt the device."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()

@@ -1,0 +1,233 @@
+import inspect
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+import tiletune
+from support.cli import tiletune_json
+from support.dropin import latest, statuses, trial_count, winner
+
+N = 300
+
+
+@triton.jit
+def add_into(x, out, n, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK != 16, "16 is too few")
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.atomic_add(out + at, tl.load(x + at, at < n), at < n)
+
+
+def tuned(blocks=(64, 128, 256), hook=None, **options):
+    configs = [triton.Config({"BLOCK": block}, pre_hook=hook) for block in blocks]
+    return tiletune.triton_autotune(configs, ["n"], **options)(add_into)
+
+
+def grid(meta):
+    return (triton.cdiv(meta["n"], meta["BLOCK"]),)
+
+
+@pytest.fixture
+def x(device):
+    return torch.arange(1.0, N + 1, device=device)
+
+
+def added(kernel, x):
+    """What one call adds to an output of ones."""
+    out = torch.ones_like(x)
+    kernel[grid](x, out, x.numel())
+    return out - 1
+
+
+def test_it_takes_tritons_arguments_and_is_tritons_class():
+    def parameters(function):
+        return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
+
+    assert parameters(tiletune.triton_autotune) == parameters(triton.autotune)
+    assert isinstance(tuned(), triton.runtime.Autotuner)
+
+
+@pytest.mark.parametrize("options", [{}, {"restore_value": ["out"]}])
+def test_a_kernel_that_works_in_place_takes_effect_once(options, x, db):
+    kernel = tuned(**options)
+    assert torch.equal(added(kernel, x), x)
+    assert torch.equal(added(kernel, x), x)
+    assert (winner(db).check, winner(db).config["BLOCK"]) == ("majority", kernel.best_config.kwargs["BLOCK"])
+    assert len(kernel.configs_timings) == 3
+
+
+def test_reset_to_zero_acts_alike_whether_the_winner_is_found_or_recalled(x):
+    for _ in range(2):
+        assert torch.equal(added(tuned(reset_to_zero=["out"]), x), x - 1)
+
+
+def test_autograd_and_inference_mode_do_not_notice_the_tuning(x):
+    out = torch.ones_like(x, requires_grad=True)
+    loss = out.square().sum()
+    tuned()[grid](x, out, N)
+    loss.backward()
+    with torch.inference_mode():
+        frozen = torch.zeros_like(x)
+    tuned()[grid](x, frozen, 200)
+    assert torch.equal(frozen[:200], x[:200])
+
+
+def test_a_stored_winner_is_launched_once_and_nothing_else(x):
+    added(first := tuned(), x)
+    launches = []
+    added(tuned(hook=lambda args: launches.append(args["BLOCK"])), x)
+    assert launches == [first.best_config.kwargs["BLOCK"]]
+
+
+def test_a_new_key_dtype_or_configuration_is_tuned_but_a_removed_loser_is_not(x, db):
+    counts = []
+    for kernel, data in [(tuned(), x), (tuned(), x[:99]), (tuned(), x.double()), (tuned((32, 64, 128)), x)]:
+        added(kernel, data)
+        counts.append(trial_count(db))
+    assert counts == [6, 12, 18, 24]
+    added(tuned({kernel.best_config.kwargs["BLOCK"], 64, 128}), x)
+    assert trial_count(db) == 24
+
+
+def test_the_command_line_answers_for_it(x):
+    added(kernel := tuned(), x)
+    name = f"{__name__}.add_into"
+    answer = tiletune_json("best", name, f"n={N}")
+    assert answer["config"] == kernel.best_config.all_kwargs()
+    assert (answer["check"], answer["stale"]) == ("majority", False)
+    assert answer["shape"] == {"n": N, "dtypes": "f32,f32"}
+    assert {item["config"]["BLOCK"] for item in tiletune_json("trials", name)["items"]} == {64, 128, 256}
+
+
+def test_one_that_does_not_compile_is_unfit(x, db):
+    assert torch.equal(added(tuned((16, 64, 128)), x), x)
+    assert statuses(db, "BLOCK") == {16: "unfit", 64: "ok", 128: "ok"}
+    assert "16 is too few" in latest(db, "BLOCK")[16].detail
+
+
+def test_a_mistake_in_the_call_is_raised_and_blames_no_configuration(x, db):
+    with pytest.raises(TypeError, match="'n'"):
+        tuned()[(1,)](x, x)
+    with pytest.raises(ValueError, match="Conflicting meta-parameters: BLOCK"):
+        tuned()[(1,)](x, x, N, BLOCK=8)
+    assert not db.exists()
+
+
+def test_pruning_decides_what_is_tried(x, db):
+    pruning = {
+        "early_config_prune": lambda configs, args, **_: [
+            c for c in configs if c.kwargs["BLOCK"] < args["n"]
+        ],
+        "perf_model": lambda BLOCK, **_: -BLOCK,
+        "top_k": 2,
+    }
+    added(tuned((64, 128, 256, 512), prune_configs_by=pruning), x)
+    assert set(statuses(db, "BLOCK")) == {128, 256}
+
+
+def test_hooks_come_in_pairs_and_then_one_reset(x):
+    calls = []
+    kernel = tuned(
+        pre_hook=lambda args, reset_only=False: calls.append("reset" if reset_only else "pre"),
+        post_hook=lambda args, exception: calls.append("post"),
+    )
+    added(kernel, x)
+    assert len(calls) > 6
+    assert calls == ["pre", "post"] * (len(calls) // 2) + ["reset"]
+
+
+def test_heuristics_may_wrap_it(x):
+    out = torch.zeros_like(x)
+    triton.heuristics({"n": lambda args: args["x"].numel()})(tuned())[grid](x, out=out)
+    assert torch.equal(out, x)
+
+
+def test_a_warm_up_tunes_nothing(x, db):
+    kernel = triton.heuristics({})(tuned())
+    kernel.warmup(torch.float32, torch.float32, N, grid=(1,))
+    assert not db.exists()
+    assert torch.equal(added(kernel, x), x)
+    assert winner(db).check == "majority"
+
+
+@triton.jit
+def copy_tiles(source, target, ROWS: tl.constexpr):
+    target.store([tl.program_id(0) * ROWS, 0], source.load([tl.program_id(0) * ROWS, 0]) + (ROWS == 32))
+
+
+def test_tensors_behind_descriptors_are_voted_on(device, db):
+    def set_blocks(args):
+        args["source"].block_shape = args["target"].block_shape = [args["ROWS"], 16]
+
+    x, out = torch.randn(64, 16, device=device), torch.zeros(64, 16, device=device)
+    configs = [triton.Config({"ROWS": rows}, pre_hook=set_blocks) for rows in (8, 16, 32)]
+    descriptors = [TensorDescriptor.from_tensor(tensor, [8, 16]) for tensor in (x, out)]
+    tiletune.triton_autotune(configs, [])(copy_tiles)[lambda meta: (64 // meta["ROWS"],)](*descriptors)
+    assert statuses(db, "ROWS") == {8: "ok", 16: "ok", 32: "wrong"}
+    assert torch.equal(out, x)
+
+
+@pytest.mark.parametrize("source", ["{}/missing/x.db", "{}", "{}/notes.txt", "mysql://localhost/x"])
+def test_a_database_that_cannot_be_used_costs_one_warning(source, x, tmp_path, monkeypatch, caplog):
+    (tmp_path / "notes.txt").write_text("not a database")
+    monkeypatch.setenv("TILETUNE_DB", source.format(tmp_path))
+    kernel = tuned()
+    assert torch.equal(added(kernel, x), x)
+    assert torch.equal(added(kernel, x[:99]), x[:99])
+    assert caplog.text.count("will not be kept") == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.gpu
+def test_threads_that_meet_at_a_new_key_tune_it_once(x, db):
+    kernel = tuned()
+    with ThreadPoolExecutor(4) as threads:
+        assert all(torch.equal(result, x) for result in threads.map(added, [kernel] * 4, [x] * 4))
+    assert trial_count(db) == 6
+
+
+@pytest.mark.gpu
+def test_nothing_is_tuned_while_a_graph_is_captured(x, db):
+    kernel, out, graph = tuned((16, 64, 128)), torch.zeros_like(x), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        kernel[grid](x, out, N)
+    graph.replay()
+    assert torch.equal(out, x)
+    assert not db.exists()
+    added(kernel, x)
+    assert winner(db).timer == "events"
+
+
+@pytest.mark.gpu
+def test_torch_compile_accepts_it(x):
+    kernel = tuned(reset_to_zero=["out"])
+
+    def through_kernel(x):
+        out = torch.zeros_like(x)
+        kernel[lambda meta: (triton.cdiv(N, meta["BLOCK"]),)](x, out, N)
+        return out + 1
+
+    assert torch.equal(torch.compile(through_kernel, fullgraph=True, backend="aot_eager")(x), x + 1)
+
+
+@triton.jit
+def square(a, out, n, TILE: tl.constexpr):
+    rows, total = tl.arange(0, 128), tl.zeros((128, 128), tl.float32)
+    for start in range(0, n, TILE):
+        tile = tl.load(a + rows[:, None] * n + start + tl.arange(0, TILE))
+        other = tl.load(a + rows * n + start + tl.arange(0, TILE)[:, None])
+        total = tl.dot(tile, other, total)
+    tl.store(out + rows[:, None] * 128 + rows, total)
+
+
+@pytest.mark.gpu
+def test_too_much_shared_memory_is_unfit(device, db):
+    configs = [triton.Config({"TILE": tile}, num_stages=4) for tile in (256, 16, 32)]
+    a, out = torch.randn(128, 1024, device=device).half(), torch.zeros(128, 128, device=device)
+    tiletune.triton_autotune(configs, ["n"])(square)[(1,)](a, out, 1024)
+    assert statuses(db, "TILE") == {256: "unfit", 16: "ok", 32: "ok"}
+    assert "shared memory" in latest(db, "TILE")[256].detail
+    assert winner(db).check == "majority"
