@@ -1,13 +1,14 @@
 """The stored results that KERNEL and FIELD=VALUE... pick out."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from tiletune.autotune.cli.options import pairs
 from tiletune.autotune.lookup.targets import stored_name
 from tiletune.autotune.store.stored import StoredKernel
 from tiletune.autotune.values.catalog import builtin_schemas, installed_targets
-from tiletune.autotune.values.errors import unknown
+from tiletune.autotune.values.errors import InputError, unknown
 from tiletune.autotune.values.schema import Schema
 
 
@@ -19,6 +20,9 @@ def select(
     schemas = {name: each.schema for name, each in stored.items()} | builtin_schemas()
     if name := stored_name(kernel, schemas):
         return schemas[name], schemas[name].parse_some(fields)
-    if ":" in kernel or kernel in installed_targets():
-        return None
-    raise unknown("kernel", kernel, schemas)
+    place = kernel.rpartition(":")[0]
+    if not place and kernel not in installed_targets():
+        raise unknown("kernel", kernel, schemas)
+    if place.endswith(".py") and not Path(place).is_file():
+        raise InputError(f"there is no file {place}, and no kernel from it is stored")
+    return None

@@ -57,6 +57,8 @@ def _inspect_file(database: Database, path: Path) -> str | None:
             f"{path} is not a database. If it is an export, it is read-only and serves only look-ups: "
             "`tiletune import` merges it into a database"
         )
+    if path.stat().st_size == 1:  # SQLite takes such a file for an empty one
+        raise StoreError(f"{path} is not a database; it was left untouched")
     if Path(f"{path}-journal").exists() and path.stat().st_size <= _PAGE_BYTES:
         return None  # its creation was cut short, or is under way: one page holds no table
     with closing(Database(database.location, True, database.wait_s)) as reader:

@@ -29,13 +29,9 @@ def take(connection: sa.Connection, kernel: str | None, device: str | None, ever
 
 def _place(record: StudyRecord) -> tuple[Any, ...]:
     study = record.study
-    return (
-        study.kernel,
-        astuple(study.device),
-        study.shape.to_json(),
-        study.version,
-        astuple(study.environment),
-    )
+    # Numbers by size, so that a spreadsheet's rows run from small shapes to large.
+    shape = [(name, v if isinstance(v, int | float) else 0, repr(v)) for name, v in study.shape.items()]
+    return study.kernel, astuple(study.device), shape, study.version, astuple(study.environment)
 
 
 def _records(connection: sa.Connection, studies: sa.Select, everything: bool) -> Iterable[StudyRecord]:

@@ -154,6 +154,7 @@ class Store:
         with self.writing() as connection:
             studies.lock(connection, ids.shape)
             baselines.record(connection, ids.study, timings, now(), run)
+            revisions.advance(connection, [ids.shape])
 
     def baselines(self, study: Study) -> dict[str, Timing]:
         with self.reading() as connection:
@@ -162,10 +163,12 @@ class Store:
 
     def record_validation(self, validation: Validation, run: int | None) -> None:
         """The verdict and its evidence. Its trial is stored by `record`."""
-        judged = self._opened(validation.winner.study).study
+        judged = self._opened(validation.winner.study)
         checked = self._opened(validation.study).study if validation.study else None
         with self.writing() as connection:
-            validations.record(connection, validation, judged, checked, run)
+            studies.lock(connection, judged.shape)
+            validations.record(connection, validation, judged.study, checked, run)
+            revisions.advance(connection, [judged.shape])
 
     def study_trials(self, study: Study) -> list[Trial]:
         """Oldest first."""
@@ -204,7 +207,7 @@ class Store:
             return standings.changed(connection, kernel, since)
 
     def revision(self) -> int:
-        """Rises whenever a standing, a kernel or a device's environment changes."""
+        """Rises whenever a standing, a baseline, a verdict, a kernel or a device's environment changes."""
         with self.reading() as connection:
             return revisions.current(connection)
 
