@@ -9,6 +9,8 @@ from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.schema import Schema
 
+_REMARKS = frozenset(("note", "notes", "comment", "comments", "remark", "remarks", "description"))
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -25,7 +27,7 @@ class Entry:
             return schema.parse(self.fields_of(schema))
 
     def fields_of(self, schema: Schema) -> dict[str, Any]:
-        """The fields under the schema's spelling of their names, whatever their letter case."""
+        """The fields under the schema's spelling of their names, whatever their case, less any remarks."""
         exact = {field.name for field in schema.fields}
         folded = {name.lower(): name for name in exact}
         fields: dict[str, Any] = {}
@@ -33,7 +35,8 @@ class Entry:
             name = given if given in exact else folded.get(given.lower(), given)
             if name in fields:
                 raise InputError(f"{name} is given twice")
-            fields[name] = value
+            if name in exact or name.lower() not in _REMARKS:
+                fields[name] = value
         return fields
 
 

@@ -16,6 +16,7 @@ MAX_COLUMNS = 256
 _LIST = re.compile(r"\d+(?:(?:\s*[,;]\s*|\s+)\d+)+")
 # Data frames write a column of integers that has gaps as 768.0. Three zeros may be a thousand.
 _WHOLE = re.compile(r"(\d+)\.00?")
+_SCIENTIFIC = re.compile(r"(\d)\.(\d{1,18})[eE]\+?(\d\d?)")
 
 
 def rows(text: str, source: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -85,6 +86,9 @@ def _value(column: str, cell: str) -> str:
     """The cell as it would be typed on the command line."""
     if whole := _WHOLE.fullmatch(cell):
         return whole[1]
+    # Only with every digit shown: a spreadsheet saves 268435456 as 2.68E+08.
+    if (scientific := _SCIENTIFIC.fullmatch(cell)) and len(scientific[2]) == int(scientific[3]):
+        return scientific[1] + scientific[2]
     if not _LIST.fullmatch(cell):
         return cell
     items = re.findall(r"\d+", cell)

@@ -14,7 +14,8 @@ from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.fields import MAX_LIST
 from tiletune.autotune.values.mappings import Frozen
 
-_FIRST_LINE = re.compile(r"\s*(?:Validator,|[A-Za-z]+TunableOp_\w)")
+_FIRST_LINE = re.compile(r'[\s"]*(?:Validator\W+[A-Z_]+VERSION|[A-Za-z]+TunableOp_\w)')
+_CELL = re.compile(r'[^,;"\s]+')
 _LINE = re.compile(
     r"(?P<op>[A-Za-z]+)TunableOp_(?P<dtype>[^,]+)_[NT]{2},"
     r"(?P<b>[nt])(?P<a>[nt])_(?P<n>\d{1,18})_(?P<m>\d{1,18})_(?P<k>\d{1,18})(?:_B_(?P<batch>\d{1,18}))?(?:[_,].*)?"
@@ -31,7 +32,8 @@ def rows(text: str, source: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Calls that differ only in their leading dimensions are one shape."""
     seen: set[Frozen] = set()
     skipped: list[str] = []
-    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+    for number, saved in enumerate(text.split("\n"), 1):
+        line = ",".join(_CELL.findall(saved))  # it may have been through a spreadsheet
         if not line or line.startswith("Validator,"):
             continue
         place = f"{source} line {number}"

@@ -1,0 +1,170 @@
+import json
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from support.tiny_models import FAMILIES, tiny_config
+from tiletune.autotune.suites.models import model_suite
+from tiletune.autotune.suites.read import read_suite, to_json_lines
+from tiletune.autotune.values.catalog import builtin_schemas
+from tiletune.autotune.values.errors import InputError
+
+
+def gemms_of_weights(config):
+    """(groups, n, k, layout, bias) of every matrix in the real model, gate and up as one."""
+    with torch.device("meta"):
+        weights = dict(AutoModelForCausalLM.from_config(config).named_parameters())
+    found = set()
+    for name, weight in weights.items():
+        if weight.ndim == 3:
+            groups, n, k = weight.mT.shape if config.model_type == "gpt_oss" else weight.shape
+            found.add(
+                (groups, n, k, "nn" if config.model_type == "gpt_oss" else "nt", f"{name}_bias" in weights)
+            )
+        elif (
+            name.endswith(".weight")
+            and weight.ndim == 2
+            and "embed_tokens" not in name
+            and ".up_proj" not in name
+        ):
+            n, k = weight.shape
+            n += weights[name.replace("gate_proj", "up_proj")].shape[0] if "gate_proj" in name else 0
+            found.add((None, n, k, "nt", name.replace("weight", "bias") in weights))
+    return found
+
+
+def gemms_of_suite(entries):
+    shapes = (entry.fields for entry in entries if entry.kernel != "rope")
+    return {(s.get("groups"), s["n"], s["k"], s["layout"], s["bias"]) for s in shapes}
+
+
+def saved(config, folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads(config.to_json_string()) | changes))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        *((family, {}) for family in FAMILIES),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 6}),
+        ("gpt_oss", {"attention_bias": False}),
+        ("qwen3_moe", {"num_hidden_layers": 2, "mlp_only_layers": [0], "attention_bias": True}),
+        ("qwen3_moe", {"num_hidden_layers": 2, "decoder_sparse_step": 2}),
+        ("qwen3_moe", {"num_hidden_layers": 2, "decoder_sparse_step": 2, "mlp_only_layers": [1]}),
+        ("deepseek_v3", {"q_lora_rank": None, "first_k_dense_replace": 0}),
+        ("deepseek_v3", {"attention_bias": True, "first_k_dense_replace": 2}),
+    ],
+)
+def test_the_gemms_are_those_of_the_real_models_weights(tmp_path, family, changes):
+    config = tiny_config(family, **changes)
+    assert gemms_of_suite(model_suite(saved(config, tmp_path))) == gemms_of_weights(config)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_so_they_are_at_full_size(tmp_path, family):
+    config = AutoConfig.for_model(family, num_hidden_layers=4)
+    config.save_pretrained(tmp_path)
+    assert gemms_of_suite(model_suite(tmp_path / "config.json")) == gemms_of_weights(config)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_tensor_parallel_share_is_a_model_with_fewer_heads_and_narrower_layers(tmp_path, family):
+    whole = tiny_config(family)
+    split = [
+        "num_attention_heads",
+        "num_key_value_heads",
+        "intermediate_size",
+        "moe_intermediate_size",
+        "vocab_size",
+    ]
+    halves = {name: getattr(whole, name) // 2 for name in split if hasattr(whole, name)}
+    share = tiny_config(family, **halves, head_dim=whole.head_dim or 8)
+    assert gemms_of_suite(model_suite(saved(whole, tmp_path), tp=2)) == gemms_of_weights(share)
+
+
+def test_expert_parallelism_divides_the_groups_and_nothing_else(tmp_path):
+    whole, split = (model_suite(saved(tiny_config("mixtral"), tmp_path), [5], ep=ep) for ep in (1, 3))
+    assert [e.fields | {"groups": 2} if "groups" in e.fields else e.fields for e in whole] == [
+        e.fields for e in split
+    ]
+    assert (split[0].fields["groups"], split[0].fields["m"]) == (2, 10)
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("llama", (2, 1, 8, "half")),
+        ("gpt_oss", (2, 1, 10, "half")),
+        ("deepseek_v3", (2, 1, 4, "interleaved")),
+    ],
+)
+def test_rope_has_one_devices_heads_at_each_token_count(tmp_path, family, expected):
+    ropes = [
+        e.fields
+        for e in model_suite(saved(tiny_config(family), tmp_path), "3,9,3", tp=2)
+        if e.kernel == "rope"
+    ]
+    assert [rope["tokens"] for rope in ropes] == [3, 9]
+    assert {(r["q_heads"], r["kv_heads"], r["head_dim"], r["style"]) for r in ropes} == {expected}
+
+
+@pytest.mark.parametrize(
+    ("changes", "dtype"), [({}, "bf16"), ({"torch_dtype": "float16"}, "f16"), ({"dtype": "float32"}, "f32")]
+)
+def test_the_dtype_is_the_models(tmp_path, changes, dtype):
+    assert {e.fields["dtype"] for e in model_suite(saved(tiny_config("mixtral"), tmp_path, **changes))} == {
+        dtype
+    }
+
+
+def test_the_printed_suite_can_be_read(tmp_path):
+    entries = model_suite(saved(tiny_config("deepseek_v3"), tmp_path))
+    (tmp_path / "suite.jsonl").write_text(to_json_lines(entries))
+    assert [(e.name, e.fields) for e in read_suite(tmp_path / "suite.jsonl")] == [
+        (e.name, e.fields) for e in entries
+    ]
+
+
+def test_the_unseen_suite_holds_the_experts_of_its_two_models(tmp_path):
+    schema, experts = builtin_schemas()["grouped_gemm"], []
+    for family, ep in (("gpt_oss", 1), ("deepseek_v3", 8)):
+        entries = model_suite(saved(AutoConfig.for_model(family), tmp_path), [8, 200, 3000], ep=ep)
+        experts += [entry.shape(schema) for entry in entries if entry.kernel == schema.name]
+    assert experts == [entry.shape(schema) for entry in read_suite("unseen")]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "options", "message"),
+    [
+        ("llama", {"model_type": "bert"}, {}, "model_type 'bert' is an unknown architecture"),
+        ("llama", {"model_type": None}, {}, "model_type is missing"),
+        ("llama", {"hidden_size": None}, {}, "hidden_size is missing"),
+        ("llama", {"hidden_size": "wide"}, {}, "hidden_size must be a whole number"),
+        ("llama", {"num_attention_heads": 0}, {}, "num_attention_heads must be at least 1"),
+        ("llama", {"dtype": "int8"}, {}, "dtype must be one of"),
+        ("llama", {}, {"tp": 3}, "--tp 3 does not divide num_attention_heads, which is 4"),
+        ("llama", {}, {"tp": 4}, "--tp 4 does not divide num_key_value_heads"),
+        ("llama", {}, {"ep": 2}, "--ep 2 splits experts, but model_type llama has none"),
+        ("qwen3_moe", {"moe_intermediate_size": 9}, {"tp": 2}, "does not divide moe_intermediate_size"),
+        ("mixtral", {}, {"ep": 4}, "--ep 4 does not divide num_local_experts"),
+        ("deepseek_v3", {}, {"ep": 4}, "--ep 4 does not divide n_routed_experts"),
+        ("mixtral", {}, {"tp": 0}, "--tp must be at least 1"),
+        ("mixtral", {}, {"tokens": [0]}, "--tokens must be at least 1"),
+        ("mixtral", {}, {"tokens": "1,x"}, "--tokens must be"),
+    ],
+)
+def test_what_cannot_be_worked_out_is_refused_naming_the_field(tmp_path, family, changes, options, message):
+    with pytest.raises(InputError, match=message):
+        model_suite(saved(tiny_config(family), tmp_path, **changes), **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [(None, "No such file"), ("{", "is not JSON"), ("[]", "one JSON object")]
+)
+def test_a_missing_or_damaged_file_is_refused(tmp_path, text, message):
+    if text is not None:
+        (tmp_path / "config.json").write_text(text)
+    with pytest.raises(InputError, match=f"config.json.*{message}"):
+        model_suite(tmp_path)
