@@ -38,7 +38,7 @@ def requests_of(rig: Rig, entries: Sequence[Entry]) -> list[Request]:
     for entry in entries:
         try:
             kernel = rig.load(entry.kernel)
-            requests.append(Request(kernel, kernel.schema.parse(entry.fields), entry.name))
+            requests.append(Request(kernel, kernel.schema.parse(entry.fields_of(kernel.schema)), entry.name))
         except InputError as error:
             raise InputError(f"{entry.place}: {error}" if entry.place else str(error)) from None
     return requests
