@@ -13,13 +13,27 @@ def read_factor(factor: tl.tensor, index: tl.tensor, IN_MEMORY: tl.constexpr) ->
 
 
 @triton.jit
+def _gelu(x: tl.tensor) -> tl.tensor:
+    """x·Φ(x) = max(x, 0) − |x|·Φ(−|x|): half the instructions of erf, and no cancellation where x < 0.
+
+    The polynomial is a weighted minimax fit of log2 Φ(−t), which adds under 1e-7 to the result's error.
+    Past t = 15 the product underflows.
+    """
+    t = tl.minimum(tl.abs(x), 15.0)
+    log = ((4.91192044e-8 * t - 1.70553573e-6) * t + 2.08100951e-5) * t - 8.94459454e-5
+    log = ((log * t - 3.77588321e-4) * t + 7.37384811e-3) * t - 5.26990415e-2
+    log = ((log * t - 0.459148801) * t - 1.15111074) * t - 1.0
+    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL) - t * tl.exp2(log)
+
+
+@triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu":
         x = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
     elif ACTIVATION == "silu":
         x = x / (1.0 + tl.exp(-x))
     elif ACTIVATION == "gelu":
-        x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+        x = _gelu(x)
     elif ACTIVATION == "gelu_tanh":
         # (1 + tanh u) / 2 = sigmoid(2u), with u = sqrt(2/pi)·(x + 0.044715·x³)
         x = x / (1.0 + tl.exp(x * (-1.5957691216057308 - 0.07135481627260025 * x * x)))
@@ -39,7 +53,9 @@ def epilogue(
     """`source` is a block of pointers under `mask`, not read where beta is 0. It and `bias` may be None."""
     x = acc * alpha
     if source is not None:
-        x += beta * widen(tl.load(source, mask=mask & (beta != 0.0), other=0.0))
+        # The interpreter cannot broadcast a comparison of float scalars, so beta is broadcast first.
+        wanted = tl.full(mask.shape, beta, tl.float32) != 0.0
+        x += beta * widen(tl.load(source, mask=mask & wanted, other=0.0))
     if bias is not None:
         x += bias
     return activate(x, ACTIVATION)

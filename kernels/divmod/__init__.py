@@ -1,0 +1,1 @@
+"""Division of unsigned 32-bit integers by a divisor known only at run time."""

@@ -1,0 +1,32 @@
+"""`fast_divmod`, and its torch operator."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from tiletune.kernels.common.operators import decode_config, encode_config, fronts, is_traced
+from tiletune.kernels.divmod import tunable
+
+
+@fronts(tunable.fast_divmod)
+def fast_divmod(
+    x: torch.Tensor, divisor: int, *, config: Mapping[str, Any] | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The quotient and the remainder of each element, for a divisor from 1 to 2³² − 1.
+
+    `x` is uint32, or int32 with its bits read as unsigned. The results have its shape and dtype.
+    """
+    if is_traced(x):
+        return _operator(x, divisor, encode_config(config))
+    return tunable.fast_divmod(x, divisor, config=config)
+
+
+@torch.library.custom_op("tiletune::fast_divmod", mutates_args=())
+def _operator(x: torch.Tensor, divisor: int, config: str | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    return tunable.fast_divmod(x, divisor, config=decode_config(config))
+
+
+@_operator.register_fake
+def _(x: torch.Tensor, divisor: int, config: str | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.empty_like(x), torch.empty_like(x)

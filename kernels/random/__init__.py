@@ -1,0 +1,1 @@
+"""Random fill with Widynski's Squares generator."""
