@@ -4,7 +4,7 @@ from fastapi import FastAPI
 
 from tiletune.autotune.lookup.library import Library
 from tiletune.autotune.store.store import Store
-from tiletune.service import errors
+from tiletune.service import dashboard, errors
 from tiletune.service.api import best, docs, health, records, runs
 from tiletune.service.guard import Guard
 from tiletune.service.metrics import Meter, Metrics
@@ -31,4 +31,5 @@ def create_app(store: Store, *, token: str | None = None, read_only: bool = Fals
     app.add_middleware(Meter, metrics=app.state.metrics)
     for routes in (health, best, records, runs, docs):
         app.include_router(routes.router)
+    dashboard.install(app)
     return app

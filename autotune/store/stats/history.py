@@ -1,0 +1,135 @@
+"""One shape through time: its studies under each version and environment, and the verdicts on them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from tiletune.autotune.store import baselines, rows, trials
+from tiletune.autotune.store import tables as t
+from tiletune.autotune.store.stats import shapes
+from tiletune.autotune.store.stats.shapes import ShapeRow
+from tiletune.autotune.store.store import Store
+from tiletune.autotune.values.records import Environment, Phase, Status, Timing, Trial, Verdict
+
+MAX_VERDICTS = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """The fastest finalist of a run that tuned or validated the shape."""
+
+    measured_at: datetime
+    run: int | None
+    phase: Phase
+    config: Mapping[str, Any]
+    latency_us: float
+
+
+@dataclass(frozen=True, slots=True)
+class Era:
+    """The shape under one kernel version and environment."""
+
+    study_id: int
+    kernel_version: str
+    environment: Environment
+    trials: int
+    baselines: dict[str, Timing]
+    readings: list[Reading]
+
+
+@dataclass(frozen=True, slots=True)
+class Judgement:
+    """`ratio` is the latency then over `tuned_us`. `environment` is None where the check was skipped."""
+
+    created_at: datetime
+    run: int | None
+    verdict: Verdict
+    detail: str
+    config: Mapping[str, Any]
+    tuned_us: float | None
+    ratio: float | None
+    replacement: Mapping[str, Any] | None
+    environment: Environment | None
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    """Studies and their readings come oldest first, verdicts newest first. `withdrawn` is never served."""
+
+    standing: ShapeRow
+    studies: list[Era]
+    verdicts: list[Judgement]
+    withdrawn: list[Mapping[str, Any]]
+
+
+def history(store: Store, key: str) -> History | None:
+    with store.reading() as connection:
+        standing = shapes.find(connection, key)
+        if standing is None:
+            return None
+        query = sa.select(t.studies, *rows.ENVIRONMENT).select_from(rows.STUDIES).where(t.shapes.c.key == key)
+        studies = [_era(connection, row) for row in connection.execute(query.order_by(t.studies.c.id)).all()]
+        barred = connection.scalars(
+            sa.select(t.withdrawals.c.config).join(t.shapes).where(t.shapes.c.key == key)
+        )
+        withdrawn: list[Mapping[str, Any]] = [rows.config(text) for text in sorted(barred)]
+        return History(standing, studies, _verdicts(connection, studies), withdrawn)
+
+
+def last_search(sizes: Mapping[int, int]) -> int:
+    """Given each study's count of trials, the newest that was searched: a validation's has only a few."""
+    most = max(sizes.values())
+    return max(study_id for study_id, size in sizes.items() if size * 4 >= most)
+
+
+def study_trials(store: Store, study_id: int) -> list[Trial]:
+    """Oldest first."""
+    with store.reading() as connection:
+        return trials.of_study(connection, study_id)
+
+
+def _era(connection: sa.Connection, study: sa.Row) -> Era:
+    count = sum(getattr(study, status) for status in Status)
+    timings = baselines.of_study(connection, study.id)
+    return Era(
+        study.id, study.version, rows.environment(study), count, timings, _readings(connection, study.id)
+    )
+
+
+_FINALISTS = (
+    sa.select(*t.trials.c["measured_at", "run_id", "phase", "config", "latency_us", "status"])
+    .where(t.trials.c.study_id == sa.bindparam("study"), t.trials.c.phase != Phase.SCREEN.value)
+    .order_by(t.trials.c.latency_us.desc())
+)
+
+
+def _readings(connection: sa.Connection, study_id: int) -> list[Reading]:
+    # Imported trials have no run, so those of one day stand for one.
+    fastest = {
+        (run or at.date(), phase): Reading(at, run, Phase(phase), rows.config(config), us)
+        for at, run, phase, config, us, status in connection.execute(_FINALISTS, {"study": study_id})
+        if status == Status.OK and us
+    }
+    return sorted(fastest.values(), key=lambda reading: reading.measured_at)
+
+
+def _verdicts(connection: sa.Connection, studies: list[Era]) -> list[Judgement]:
+    environments = {era.study_id: era.environment for era in studies}
+    query = sa.select(t.validations).where(rows.among(t.validations.c.study_id, list(environments)))
+    return [
+        Judgement(
+            created_at=row.created_at,
+            run=row.run_id,
+            verdict=Verdict(row.verdict),
+            detail=row.detail,
+            config=rows.config(row.config),
+            tuned_us=row.tuned_us,
+            ratio=row.ratio,
+            replacement=rows.config(row.replacement) if row.replacement else None,
+            environment=environments.get(row.checked_study_id),
+        )
+        for row in connection.execute(query.order_by(t.validations.c.id.desc()).limit(MAX_VERDICTS))
+    ]

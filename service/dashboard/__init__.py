@@ -1,0 +1,14 @@
+"""The dashboard's pages, and the /v1/stats routes that give the same figures as JSON."""
+
+from fastapi import FastAPI
+
+from tiletune.autotune.store.stats.board import Board
+from tiletune.service.dashboard import assets, kernel_pages, rendering, run_pages, shape_page, stats
+
+
+def install(app: FastAPI) -> None:
+    """Needs `app.state.store` and `app.state.library`."""
+    app.state.board = Board(app.state.store)
+    rendering.load_templates()
+    for routes in (stats, kernel_pages, shape_page, run_pages, assets):
+        app.include_router(routes.router)

@@ -1,0 +1,59 @@
+"""From a request's parameters to shapes, for the pages and the stats routes alike."""
+
+from typing import Annotated
+
+from fastapi import Query, Request
+from starlette.exceptions import HTTPException
+
+from tiletune.autotune.lookup.library import AmbiguousDeviceError
+from tiletune.autotune.store.stats import board
+from tiletune.autotune.store.stats.history import History, history
+from tiletune.autotune.store.stats.shapes import ShapeRow, State
+from tiletune.autotune.values.errors import InputError, UnknownNameError
+from tiletune.autotune.values.records import Limits
+from tiletune.autotune.values.schema import Schema
+from tiletune.service.api.parameters import current_library
+from tiletune.service.models.common import Text
+
+Search = Annotated[
+    Text, Query(description="FIELD=VALUE words that a shape must match, and part of its name.")
+]
+
+
+def schema_of(request: Request, kernel: str) -> Schema:
+    """Trials may be stored before their kernel's schema is, or be imported without it."""
+    try:
+        return current_library(request).schema(kernel)
+    except UnknownNameError:
+        return Schema(kernel, (), {}, ())
+
+
+def one_group(request: Request, kernel: str, device: str | None) -> board.Group:
+    """With no `device`, the only one that has the kernel is meant."""
+    groups = request.app.state.board.groups(kernel, device)
+    if not groups:
+        raise HTTPException(404, f"nothing is stored for {kernel}{f' on {device}' if device else ''}")
+    if len(groups) > 1:
+        raise AmbiguousDeviceError(kernel, [group.summary.device for group in groups])
+    return groups[0]
+
+
+def search(groups: list[board.Group], schema: Schema | None, state: State | None, q: str) -> list[ShapeRow]:
+    raw = dict(word.split("=", 1) for word in q.split() if "=" in word)
+    if raw and schema is None:
+        raise InputError("searching by FIELD=VALUE needs a kernel")
+    name = " ".join(word for word in q.split() if "=" not in word)
+    return board.select(groups, state, schema.parse_some(raw) if schema else None, name)
+
+
+def known_history(request: Request, key: str) -> History:
+    found = history(request.app.state.store, key)
+    if found is None:
+        raise HTTPException(404, f"no shape has the key {key[:80]!r}")
+    return found
+
+
+def limits_of(request: Request, device: str) -> Limits | None:
+    """None until `tiletune bench` has measured them."""
+    measured = (d.limits for d in request.app.state.store.devices() if d.device.name == device)
+    return next((limits for limits in measured if limits and limits.bytes_per_s and limits.flops_per_s), None)

@@ -1,0 +1,86 @@
+"""A shape's page."""
+
+import math
+import shlex
+from collections import Counter
+
+from fastapi import Request, Response
+from starlette.exceptions import HTTPException
+
+from tiletune.autotune.store.stats.history import Era, History, last_search, study_trials
+from tiletune.autotune.store.stats.shapes import ShapeRow
+from tiletune.autotune.values.mappings import spell
+from tiletune.autotune.values.records import Status
+from tiletune.autotune.values.schema import Schema
+from tiletune.service.dashboard import finding, formats, shape_charts
+from tiletune.service.dashboard.rendering import Paged, PageNumber, page_router, render
+from tiletune.service.models.common import Text
+
+PAGE_TRIALS = 30
+router = page_router()
+
+
+@router.get("/shapes/{shape_key}")
+def shape(
+    request: Request,
+    shape_key: Text,
+    study: int | None = None,
+    x: Text | None = None,
+    y: Text | None = None,
+    along: Text | None = None,
+    status: Status | None = None,
+    page: PageNumber = 1,
+) -> Response:
+    history = finding.known_history(request, shape_key)
+    row, store = history.standing, request.app.state.store
+    schema = finding.schema_of(request, row.kernel)
+    served = _study(history, row.study_id)
+    shown = _study(history, study or last_search({era.study_id: era.trials for era in history.studies}))
+    trials = study_trials(store, shown.study_id)
+    evidence = trials if shown is served else study_trials(store, served.study_id)
+    axes = shape_charts.choose_axes(trials, schema, y, x, along)
+    withdrawn = set(history.withdrawn)
+    landscape = shape_charts.Landscape(trials, schema, row.config, withdrawn)
+    listed = [trial for trial in trials if status in (None, trial.status)]
+    listed.sort(key=lambda trial: (not trial.ok, trial.latency_us or math.inf))
+    return render(
+        request,
+        "shape.html",
+        row=row,
+        schema=schema,
+        history=history,
+        served=served,
+        shown=shown,
+        winner=next(
+            (t for t in evidence if (t.config, t.measured_at) == (row.config, row.measured_at)), None
+        ),
+        snippets=_snippets(row, schema),
+        axes=axes,
+        heat_map=landscape.heat_map(axes.y, axes.x) if axes.y and axes.x else None,
+        curve=landscape.curve(axes.along) if axes.along else None,
+        timeline=shape_charts.timeline(history),
+        status=status,
+        withdrawn=withdrawn,
+        statuses=Counter(trial.status for trial in trials),
+        knobs=list(formats.in_order({knob: None for trial in trials for knob in trial.config}, schema)),
+        table=Paged(listed, page, PAGE_TRIALS),
+    )
+
+
+def _study(history: History, study_id: int) -> Era:
+    for era in history.studies:
+        if era.study_id == study_id:
+            return era
+    raise HTTPException(404, "this shape has no such study")
+
+
+def _snippets(row: ShapeRow, schema: Schema) -> list[str]:
+    if row.config is None:
+        return []
+    best = _command("best", row.kernel, row, "--device", row.device)
+    return [f"config={formats.in_order(row.config, schema)!r}", best]
+
+
+def _command(verb: str, kernel: str, row: ShapeRow, *options: str) -> str:
+    fields = (f"{name}={spell(value)}" for name, value in row.shape.items())
+    return shlex.join(["tiletune", verb, kernel, *fields, *options])

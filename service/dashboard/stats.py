@@ -1,0 +1,83 @@
+"""/v1/stats: the figures behind the dashboard."""
+
+import functools
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import TypeAdapter
+
+from tiletune.autotune.store.stats import board
+from tiletune.autotune.store.stats.failures import Failures, failures
+from tiletune.autotune.store.stats.history import History
+from tiletune.autotune.store.stats.knobs import KnobEffects, knob_effects
+from tiletune.autotune.store.stats.shapes import ShapeRow, State
+from tiletune.service.api.parameters import Cursor, Limit
+from tiletune.service.dashboard import finding
+from tiletune.service.models.common import Next, Text
+from tiletune.service.responses import tagged
+
+router = APIRouter(prefix="/v1/stats", tags=["stats"])
+Sort = Annotated[
+    board.Order, Query(description="Rising, or falling after a `-`. `gain` is over the default.")
+]
+
+
+@dataclass(frozen=True)
+class Overview:
+    items: list[board.Summary]
+
+
+@dataclass(frozen=True)
+class Shapes:
+    items: list[ShapeRow]
+    total: int
+    next: Next
+
+
+_adapter = functools.cache(TypeAdapter)
+
+
+def _reply(request: Request, document: Any) -> Response:
+    return tagged(request, _adapter(type(document)).dump_python(document, mode="json"))
+
+
+@router.get("/overview", response_model=Overview, summary="What is tuned, stale or broken, and the gains")
+def overview(request: Request, kernel: Text | None = None, device: Text | None = None) -> Response:
+    groups = request.app.state.board.groups(kernel, device)
+    return _reply(request, Overview([group.summary for group in groups]))
+
+
+@router.get("/shapes", response_model=Shapes, summary="Shapes, with their winners, gains and states")
+def shapes(
+    request: Request,
+    kernel: Text | None = None,
+    device: Text | None = None,
+    state: State | None = None,
+    q: finding.Search = "",
+    sort: Sort = "newest",
+    cursor: Cursor = None,
+    limit: Limit = 100,
+) -> Response:
+    schema = finding.schema_of(request, kernel) if kernel else None
+    rows = board.ordered(
+        finding.search(request.app.state.board.groups(kernel, device), schema, state, q), sort
+    )
+    end = (cursor or 0) + limit
+    return _reply(request, Shapes(rows[cursor:end], len(rows), str(end) if end < len(rows) else None))
+
+
+@router.get("/shapes/{shape_key}", response_model=History, summary="Latency over time and environment")
+def shape_history(request: Request, shape_key: Text) -> Response:
+    return _reply(request, finding.known_history(request, shape_key))
+
+
+@router.get("/failures", response_model=Failures, summary="Failures by status and cause")
+def failures_by_cause(request: Request, kernel: Text | None = None, device: Text | None = None) -> Response:
+    return _reply(request, failures(request.app.state.store, kernel, device))
+
+
+@router.get("/knobs", response_model=KnobEffects, summary="What each knob's values cost")
+def knobs(request: Request, kernel: Text, device: Text | None = None) -> Response:
+    group = finding.one_group(request, kernel, device)
+    return _reply(request, knob_effects(request.app.state.store, board.select([group])))
