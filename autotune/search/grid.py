@@ -30,7 +30,8 @@ def axis_of(values: Sequence[Any]) -> Axis:
     share = -(-len(levels) // MAX_LEVELS)
     code = {level: index // share for index, level in enumerate(levels)}
     levels = levels[::share]
-    gaps = [1 - np.eye(len(levels))]
+    # Values that share a code are alike by construction, which would pass for a quirk of that code.
+    gaps = [] if ordered and share > 1 else [1 - np.eye(len(levels))]
     if ordered and len(levels) > 2:
         gaps.append(squared_gaps(np.linspace(0, 2, len(levels))))
         powers = np.array([isinstance(level, int) and level.bit_count() <= 1 for level in levels], float)
