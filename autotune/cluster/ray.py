@@ -105,7 +105,7 @@ def _connected(address: str) -> Iterator[None]:
             if address not in ("auto", "local"):
                 _knock(address)
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-        except (OSError, ValueError, RuntimeError, ImportError, ray.exceptions.RayError) as error:
+        except (OSError, ValueError, RuntimeError, ImportError) as error:
             raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
         try:
             yield

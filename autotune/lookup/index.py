@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 
-from tiletune.autotune.lookup.neighbours import Layout, Region, apart
+from tiletune.autotune.lookup.neighbours import Layout, Point, Region, apart
 from tiletune.autotune.store.stored import Standing, StoredDevice, StoredKernel
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device, Environment
@@ -43,9 +43,8 @@ class Arrangement:
     def withdrawn(self, shape: Shape) -> set[Config]:
         return {config for standing in self.alike(shape) for config in standing.withdrawn}
 
-    def around(self, shape: Shape, limit: float) -> Iterator[list[Standing]]:
+    def around(self, region: Hashable, point: Point, limit: float) -> Iterator[list[Standing]]:
         """The standings within `limit`, nearest first; those equally far come together."""
-        region, point = self.layout.locate(shape)
         if region in self._regions:
             for ring in self._regions[region].rings(point, limit):
                 yield [standing for visible in ring for standing in self._alike[visible]]

@@ -120,11 +120,6 @@ class Library:
         )
         return [winner for winner in chosen if winner]
 
-    def is_stale(self, winner: Winner) -> bool:
-        """Against the latest kernel version stored, and the last environment seen on the winner's device."""
-        environment = self._index.environments.get(winner.study.device.name)
-        return Present(lambda: self._version(winner.study.kernel), environment).is_stale(winner)
-
     def _standings(self, kernel: str | None, device: str | None) -> Iterator[Standing]:
         for name, shelves in sorted(self._index.shelves.items()):
             for device_name, shelf in sorted(shelves.items()):

@@ -103,12 +103,11 @@ class Matcher:
                 winner.shipped and own and config in own.withdrawn(winner.study.shape)
             )
 
-        for ring in source.around(shape, limit):
+        region, here = source.layout.locate(shape)
+        for ring in source.around(region, here, limit):
             if winner := self.present.preferred(filter(may_serve, _winners(ring))):
-                (_, here), (_, there) = source.layout.locate(shape), source.layout.locate(winner.study.shape)
-                return Answer(
-                    shape, winner, "nearest", round(apart(here, there), 9), self.present.is_stale(winner)
-                )
+                distance = round(apart(here, source.layout.locate(winner.study.shape)[1]), 9)
+                return Answer(shape, winner, "nearest", distance, self.present.is_stale(winner))
         return None
 
     def _is_legal(self, config: Config, shape: Shape) -> bool:

@@ -13,6 +13,8 @@ from tiletune.autotune.values.schema import Schema
 Point = tuple[float, ...]
 # Points are searched in single precision; distances closer than this are a tie.
 TIE = 1e-4
+# Unlike any text or boolean that a field may hold in a number's place.
+_POSITIVE, _NEGATIVE, _ZERO = object(), object(), object()
 
 
 class Layout:
@@ -34,23 +36,26 @@ class Layout:
 
     def locate(self, shape: Shape) -> tuple[Hashable, Point]:
         """A region, which a nearest match never leaves, and the shape's place in it, in powers of two."""
-        region, point = self._fixed(shape), []
+        region, point = self._fixed(shape), list[float]()
         for value in map(shape.get, self.varying):
-            sizes = _sizes(value)
-            # No ratio leads to zero or across it, so a sign must match as a dtype does.
-            region.append(tuple((size > 0) - (size < 0) for size in sizes) or value)
-            point += [math.log2(abs(size)) if size else 0.0 for size in sizes]
+            if type(value) not in (int, float, tuple):
+                region.append(value)
+                continue
+            for size in _sizes(value):
+                # No ratio leads to zero or across it, so a sign must match as a dtype does.
+                region.append(_POSITIVE if size > 0 else _NEGATIVE if size else _ZERO)
+                point.append(math.log2(abs(size)) if size else 0.0)
         return tuple(region), tuple(point)
 
     def _fixed(self, shape: Shape) -> list[Any]:
-        retired = sorted((name, shape[name]) for name in shape.keys() - self.names)
-        return [*map(shape.get, self.fixed), *retired]
+        values = list(map(shape.get, self.fixed))
+        if not self.names.issuperset(shape):  # tuned when the kernel had other fields
+            values += sorted((name, shape[name]) for name in shape.keys() - self.names)
+        return values
 
 
 def _sizes(value: Any) -> tuple[float, ...]:
-    if isinstance(value, tuple):
-        return len(value), sum(value)
-    return (value,) if type(value) in (int, float) else ()
+    return (len(value), sum(value)) if isinstance(value, tuple) else (value,)
 
 
 def apart(a: Point, b: Point) -> float:

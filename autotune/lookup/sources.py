@@ -13,6 +13,8 @@ from tiletune.autotune.lookup.index import Index
 from tiletune.autotune.lookup.library import Library
 from tiletune.autotune.values.errors import StoreError, TiletuneError
 
+_TRANSFER_S = 10.0
+
 
 class NoDatabaseError(StoreError):
     """The database or export that was named has not been made yet."""
@@ -107,15 +109,20 @@ class Service:
 
         body = bytearray()
         try:
-            with httpx.stream("GET", f"{self._url}/v1/winners", timeout=wait_s) as response:
-                if response.status_code != httpx.codes.OK:
-                    raise StoreError(f"{self._name} answered {response.status_code} {response.reason_phrase}")
-                # httpx limits each wait, not their sum, which a trickle of bytes would make endless.
-                deadline = time.monotonic() + wait_s
-                for chunk in response.iter_bytes():
-                    body += chunk
-                    if time.monotonic() > deadline:
-                        raise httpx.ReadTimeout("timed out")
+            with httpx.Client(base_url=self._url) as client:
+                # A service that is down costs only the short wait; one that is up may have much to send.
+                client.send(client.build_request("GET", "/healthz", timeout=wait_s), stream=True).close()
+                patience_s = max(wait_s, _TRANSFER_S)
+                deadline = time.monotonic() + patience_s
+                with client.stream("GET", "/v1/winners", timeout=patience_s) as response:
+                    if response.status_code != httpx.codes.OK:
+                        raise StoreError(
+                            f"{self._name} answered {response.status_code} {response.reason_phrase}"
+                        )
+                    for chunk in response.iter_bytes():
+                        body += chunk
+                        if time.monotonic() > deadline:  # httpx limits each wait, not their sum
+                            raise httpx.ReadTimeout("timed out")
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise StoreError(f"cannot reach {self._name}: {error}") from None
         return _of_export(bytes(body), self._name)
