@@ -1,0 +1,62 @@
+import pytest
+
+from support.results import BEST, SECOND, THIRD, UPGRADED, key, one_in_each_state, tune, validate
+from support.winners import A100, H100, TODAY
+from tiletune.autotune.store.stats import board, knobs
+from tiletune.autotune.store.stats.failures import failures
+from tiletune.autotune.store.stats.history import history
+from tiletune.autotune.values.records import Status, Trial
+
+
+def effects(store):
+    return knobs.knob_effects(store, board.select(board.Board(store).groups()))
+
+
+def test_a_value_costs_its_best_latency_over_the_shapes_best(store):
+    tune(store, 10, second=1.0), tune(store, 20, second=4.0)
+    found = {
+        k.knob: {v.value: (v.slowdown, v.shapes, v.wins) for v in k.values} for k in effects(store).knobs
+    }
+    assert found["split_k"] == {1: (pytest.approx(2), 2, 1), 2: (1, 2, 2)}
+    assert found["block_m"] == {16: (pytest.approx(3), 2, 0), 32: (1, 2, 2)}
+    assert found["block_n"] == {16: (1, 2, 2)}
+    assert list(found) == ["block_m", "swap", "split_k", "block_n"]
+
+
+def test_effects_come_from_the_search_and_not_from_a_later_validation(store):
+    study = tune(store, 10)
+    store.record(study, [Trial(THIRD, Status.OK, latency_us=40.0) for _ in range(8)])
+    before = effects(store)
+    validate(store, study, "same", environment=UPGRADED)
+    assert effects(store) == before
+
+
+def test_effects_read_a_bounded_sample_and_say_so(store, monkeypatch):
+    monkeypatch.setattr(knobs, "MAX_TRIALS", 12)
+    for m in range(1, 9):
+        tune(store, m)
+    assert (effects(store).sampled, effects(store).shapes) == (3, 8)
+
+
+def test_failures_that_differ_only_in_numbers_have_one_cause(store):
+    tune(store, 10), tune(store, 30, device=A100)
+    study = tune(store, 20)
+    store.record(study, [Trial(THIRD, Status.UNFIT, detail="no such instruction")])
+    found = failures(store, "matmul", H100.name)
+    (unfit,) = found.items
+    assert (found.trials, unfit.status, unfit.trials) == (11, "unfit", 3)
+    assert [cause.trials for cause in unfit.causes] == [2, 1]
+    assert unfit.causes[0].example.endswith("000 bytes of shared memory")
+    assert unfit.causes[1].shape_key == key(study)
+    assert failures(store).items[0].trials == 4
+    assert (failures(store, "other").trials, failures(store, "other").items) == (0, [])
+
+
+def test_a_history_has_each_environment_the_verdicts_and_what_was_withdrawn(store):
+    found = history(store, key(one_in_each_state(store)["broken"]))
+    assert [era.environment for era in found.studies] == [TODAY, UPGRADED]
+    assert [[r.latency_us for r in era.readings] for era in found.studies] == [[40], [99]]
+    (verdict,) = found.verdicts
+    assert (verdict.verdict, verdict.replacement, verdict.environment) == ("broken", SECOND, UPGRADED)
+    assert found.withdrawn == [BEST]
+    assert history(store, "absent") is None
