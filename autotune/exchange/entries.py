@@ -141,7 +141,8 @@ class TrialEntry(Entry):
     uid: Name
 
     def value(self) -> Trial:
-        return Trial(**dict(self, config=Config(self.config)))
+        values: dict[str, Any] = vars(self) | {"config": Config(self.config)}
+        return Trial(**values)
 
 
 class StudyEntry(Entry):
