@@ -58,6 +58,8 @@ def _compile(call: Invocation, configs: Sequence[Config], notes: Notes) -> None:
         for config in configs:
             compilers.config = config
             with contextlib.suppress(Exception):
+                with notes.about("launch", config):
+                    call.prepare(config)
                 call.compile(config)
 
 

@@ -44,10 +44,13 @@ class Invocation:
     def launch(self, config: Config) -> Any:
         return dispatch.launch(self.tuner, self.configs[config], self.named, self.args, self.kwargs)
 
-    def compile(self, config: Config) -> Any:
-        """Its hook runs first: that may set a descriptor's block shape, which is compiled in."""
-        kwargs = self.kwargs | {"warmup": True}
-        return dispatch.launch(self.tuner, self.configs[config], self.named, self.args, kwargs)
+    def prepare(self, config: Config) -> None:
+        """Runs the configuration's hook, which may set a descriptor's block shape for the compile."""
+        if hook := self.configs[config].pre_hook:
+            hook(self.named | self.configs[config].all_kwargs())
+
+    def compile(self, config: Config) -> None:
+        self.tuner.fn.run(*self.args, **self.kwargs | {"warmup": True}, **self.configs[config].all_kwargs())
 
     def zero(self, config: Config) -> None:
         """Applies `reset_to_zero`."""

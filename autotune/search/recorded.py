@@ -87,7 +87,7 @@ def _rows(
         for cells in reader:
             if reader.line_num > MAX_ROWS:
                 raise ValueError(f"the limit is {MAX_ROWS} rows")
-            if not "".join(cells).strip() or cells[0].startswith("#") or _lowered(cells) == header:
+            if not "".join(cells).strip("- \t") or cells[0].startswith("#") or _lowered(cells) == header:
                 continue
             if len(cells) < header.index("ms") or any(cell.strip() for cell in cells[len(header) :]):
                 raise ValueError(f"there are {len(cells)} cells, but {len(header)} columns")

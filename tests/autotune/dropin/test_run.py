@@ -21,7 +21,7 @@ class LibraryTuner(triton.runtime.Autotuner):
 
 def before(args):
     seen["blocks"].append(args["BLOCK"])
-    if args["BLOCK"] == 32 and not args.get("warmup"):
+    if args["BLOCK"] == 32:
         exec(os.environ.get("AT_32", ""))
 
 @triton.jit
