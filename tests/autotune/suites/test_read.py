@@ -195,10 +195,17 @@ def test_a_tunableop_line_means_the_operands_that_torch_makes_of_it(suite, monke
 
     leading = f"{20 if letters[0] == 't' else 30}_{10 if letters[1] == 't' else 20}_30"
     line = f"GemmTunableOp_Half_{letters.upper()},{letters}_30_10_20_ld_{leading}"
-    operands, rand = [], torch.rand
-    monkeypatch.setattr(torch, "rand", lambda *size, device, **more: rand(*size, **more))
-    monkeypatch.setattr(torch, "mm", lambda a, b: operands.extend((a, b)))
-    tunable._process_single_offline_gemm(line, 0)
+    operands = []
+
+    class OnTheHost(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.mm:
+                return operands.extend(args)
+            return function(*args, **{k: v for k, v in (kwargs or {}).items() if k != "device"})
+
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
+    with OnTheHost():
+        tunable._process_single_offline_gemm(line, 0)
     (a, b), fields = operands, suite(line)[0].fields
     assert (fields["m"], fields["k"], fields["n"]) == (*a.shape, b.shape[1])
     assert fields["layout"] == "".join("n" if x.is_contiguous() else "t" for x in operands)
