@@ -19,9 +19,18 @@ def is_traced(first: Any) -> bool:
     return torch.compiler.is_compiling() or (type(first) not in _REAL and isinstance(first, torch.Tensor))
 
 
+def constant(value: Any) -> Any:
+    """Pins a number that torch.compile made symbolic to its present value, so that it can be put in a text."""
+    from torch.fx.experimental.symbolic_shapes import (
+        guard_scalar,
+    )  # slow, and only tracing needs it
+
+    return guard_scalar(value) if isinstance(value, (int, float)) else value
+
+
 def encode_config(config: Mapping[str, Any] | None) -> str | None:
     """An operator cannot take a mapping."""
-    return None if config is None else " ".join([f"{knob}={value}" for knob, value in config.items()])
+    return None if config is None else " ".join([f"{knob}={constant(v)}" for knob, v in config.items()])
 
 
 def decode_config(text: str | None) -> dict[str, str] | None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tiletune.kernels.common.checks import forbid_gradient
-from tiletune.kernels.common.operators import decode_config, encode_config, fronts, is_traced
+from tiletune.kernels.common.operators import constant, decode_config, encode_config, fronts, is_traced
 from tiletune.kernels.rope import tunable
 from tiletune.kernels.rope.scaling import Scaling, check_scaling
 
@@ -56,7 +56,7 @@ def rope_(
 
 def _encode_scaling(scaling: Scaling) -> str:
     """An operator cannot take a mapping, so it takes the mapping's literal."""
-    return "{" + ", ".join([f"{name!r}: {value!r}" for name, value in scaling.items()]) + "}"
+    return "{" + ", ".join([f"{name!r}: {constant(value)!r}" for name, value in scaling.items()]) + "}"
 
 
 @torch.library.custom_op("tiletune::rope_", mutates_args=("q", "k"))

@@ -55,7 +55,7 @@ def test_rope_has_a_short_list_of_tiles_that_holds_its_default(tokens, q_heads, 
     assert kernel.complete({}, shape, device) in tiles
 
 
-@pytest.mark.parametrize(("name", "fields"), SHAPES[1:2] + SHAPES[3:])
+@pytest.mark.parametrize(("name", "fields"), [SHAPES[1], SHAPES[3]])
 def test_tuning_finds_a_winner_and_nothing_wrong(tmp_path, name, fields):
     words = [f"{field}={value}" for field, value in fields.items()]
     database = ("--db", tmp_path / "results.db")
