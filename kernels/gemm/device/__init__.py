@@ -1,0 +1,1 @@
+"""The GEMMs' device code."""

@@ -1,0 +1,34 @@
+"""A counter in scratch memory that nobody has to clear.
+
+Clearing would cost a second launch, and a buffer kept between calls could not be shared by streams or
+graphs. So a counter in use carries a 40-bit mark above its count. A program that finds no mark sets it,
+with a count of 0, and the last one to count takes it off. The mark is a NaN in f16, bf16, f32 and f64 that
+no arithmetic produces, so leftover data does not hold it.
+"""
+
+import triton
+import triton.language as tl
+
+COUNT_BITS = tl.constexpr(24)
+_MARK = tl.constexpr(0x7FFB7FD39D << 24)
+
+
+@triton.jit
+def peek(counter: tl.tensor) -> tl.tensor:
+    """Call this early: its latency hides behind the main loop."""
+    return tl.load(counter, volatile=True)
+
+
+@triton.jit
+def join(counter: tl.tensor, peeked: tl.tensor) -> None:
+    """Every program must join before it first counts."""
+    marked = (peeked >> COUNT_BITS) == (_MARK >> COUNT_BITS)
+    tl.atomic_cas(counter, peeked, tl.where(marked, peeked, _MARK), sem="relaxed")
+
+
+@triton.jit
+def count(counter: tl.tensor, total: tl.tensor, SEM: tl.constexpr) -> tl.tensor:
+    """Returns how many have counted before. There must be `total` counts in all."""
+    before = (tl.atomic_add(counter, 1, sem=SEM) - _MARK).to(tl.int32)
+    tl.store(counter, 0, mask=before == total - 1)
+    return before

@@ -1,0 +1,107 @@
+"""The portable kernel for grouped and dense GEMMs.
+
+out[rows of g] = epilogue(a[rows of g] @ b[g]). A dense GEMM is one group, and has no `offs`. An operand
+is read through its TMA descriptor where it has one. `partials` and `counters` are scratch for split-K, and
+need no clearing. `row_tiles` is the most that any offsets can make; the grid covers that, or is persistent.
+"""
+
+import triton
+import triton.language as tl
+
+from tiletune.kernels.gemm.device.tile import compute_tile, zero_rest
+from tiletune.kernels.gemm.device.tiles import count_row_tiles, locate, matrix, multiple, read_groups
+from tiletune.kernels.gemm.device.variant import Variant
+
+# Sizes and strides do not specialise the kernel, so shapes share its compiles. Variant tells what matters.
+UNSPECIALISED = (
+    *("m", "n", "k", "groups", "row_tiles", "band", "split_k", "offs_0", "alpha_0", "beta_0"),
+    *("a_0", "a_1", "b_0", "b_1", "b_2", "out_0", "out_1", "source_0", "source_1", "bias_0", "bias_1"),
+)
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED, do_not_specialize_on_alignment=("offs", "alpha", "beta"))
+def grouped_kernel(
+    a: tl.tensor,
+    b: tl.tensor,
+    out: tl.tensor,
+    source: tl.tensor,
+    bias: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    offs: tl.tensor,
+    a_tma: tl.tensor_descriptor,
+    b_tma: tl.tensor_descriptor,
+    partials: tl.tensor,
+    counters: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    groups: tl.tensor,
+    row_tiles: tl.tensor,
+    band: tl.tensor,
+    split_k: tl.tensor,
+    a_0: tl.tensor,
+    a_1: tl.tensor,
+    b_0: tl.tensor,
+    b_1: tl.tensor,
+    b_2: tl.tensor,
+    out_0: tl.tensor,
+    out_1: tl.tensor,
+    source_0: tl.tensor,
+    source_1: tl.tensor,
+    bias_0: tl.tensor,
+    bias_1: tl.tensor,
+    offs_0: tl.tensor,
+    alpha_0: tl.tensor,
+    beta_0: tl.tensor,
+    V: Variant,
+) -> None:
+    results = (
+        matrix(out, out_0, out_1, V.out_unit, V.out_align),
+        matrix(source, source_0, source_1, V.out_unit, V.out_align),
+        matrix(bias, bias_0, bias_1, V.out_unit, V.out_align),
+        (alpha, alpha_0),
+        (beta, beta_0),
+    )
+    table = None
+    if V.groups > 0:
+        last = tl.load(offs + (groups - 1) * offs_0)
+        table = read_groups(offs, offs_0, tl.arange(0, V.groups), groups, m, V.block_m)
+        row_tiles = count_row_tiles(table, row_tiles)
+    column_tiles = tl.cdiv(n, V.block_n)
+    parts = split_k if V.split else 1
+    operands = matrix(a, a_0, a_1, V.a_unit, V.a_align), b, b_0, b_1, b_2, n, k
+    scratch = partials, counters, parts
+
+    if V.persistent:
+        # Flattened, the next tile's loads overlap this one's epilogue.
+        for work in tl.range(
+            tl.program_id(0), row_tiles * column_tiles * parts, tl.num_programs(0), flatten=not V.split
+        ):
+            place = locate(work // parts, table, m, column_tiles, band, V)
+            _work(work, place, operands, a_tma, b_tma, results, scratch, V)
+    elif tl.program_id(0) < row_tiles * column_tiles * parts:
+        place = locate(tl.program_id(0) // parts, table, m, column_tiles, band, V)
+        _work(tl.program_id(0), place, operands, a_tma, b_tma, results, scratch, V)
+
+    if V.groups > 0:
+        if last < m:
+            zero_rest(results[0], last, m, n, tl.arange(0, 16), tl.arange(0, 64), V)
+
+
+@triton.jit
+def _work(
+    work: tl.tensor,
+    place: tl.tuple,
+    operands: tl.tuple,
+    a_tma: tl.tensor_descriptor,
+    b_tma: tl.tensor_descriptor,
+    results: tl.tuple,
+    scratch: tl.tuple,
+    V: Variant,
+) -> None:
+    a, b, b_0, b_1, b_2, n, k = operands
+    partials, counters, parts = scratch
+    weights = matrix(b + place[0].to(tl.int64) * multiple(b_0, V.b_align), b_1, b_2, V.b_unit, V.b_align)
+    splitting = partials, counters, work // parts, work % parts, parts
+    compute_tile((a, weights, n, k), a_tma, b_tma, results, splitting, place, V)

@@ -1,0 +1,31 @@
+"""The compile-time choices of a GEMM kernel, passed as one argument."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+
+class Variant(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    stages: int
+    swap: bool  # compute the transpose, so that the weights fill the 64-row side of wgmma
+    split: bool
+    persistent: bool
+    a_unit: int  # which of A's two dimensions has stride 1; -1 for neither
+    b_unit: int
+    out_unit: int  # the same for the output, the source and the bias together
+    a_align: int  # A's other stride and its unit dimension are multiples of this many elements
+    b_align: int
+    out_align: int
+    groups: int  # a power of two, no less than the number of groups; 0 for a dense GEMM
+    tf32: bool
+    activation: str
+    has_source: bool  # where not, its pointer is a stand-in: a tuple on the device cannot hold None
+    has_bias: bool
+    alpha_in_memory: bool
+    beta_in_memory: bool
+
+    def as_argument(self) -> "Variant":
+        return self._make(map(tl.constexpr, self))

@@ -1,0 +1,59 @@
+"""Random arguments for a shape. Sums come out near 1, where the activations bend."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tiletune.autotune.declare.tunable import Keywords
+from tiletune.kernels.gemm.routing import deal_rows
+
+ALPHA, BETA = 0.75, 0.5
+
+
+def _matrix(size: tuple[int, ...], letter: str, scale: float, **like: Any) -> torch.Tensor:
+    stored = size if letter == "n" else (*size[:-2], size[-1], size[-2])
+    values = torch.empty(stored, **like).normal_(std=scale)
+    return values if letter == "n" else values.mT
+
+
+def _problem(
+    device: torch.device, lead: tuple[int, ...], m: int, n: int, k: int, shape: dict[str, Any]
+) -> Any:
+    like = {"device": device, "dtype": shape["dtype"]}
+    a = _matrix((m, k), shape["layout"][0], 1.0, **like)
+    b = _matrix((*lead, k, n), shape["layout"][1], max(k, 1) ** -0.5, **like)
+    bias = torch.randn((*lead, n), **like) if shape["bias"] else None
+    source = torch.randn(m, n, device=device, dtype=shape["out_dtype"]) if shape["source"] else None
+    return a, b, bias, source
+
+
+def _keywords(shape: dict[str, Any], bias: Any, source: Any) -> Keywords:
+    keywords = Keywords({name: shape[name] for name in ("activation", "out_dtype", "tf32")})
+    if shape["bias"]:
+        keywords["bias"] = bias
+    if shape["source"]:
+        keywords.update(source=source, alpha=ALPHA, beta=BETA)
+    return keywords
+
+
+def gemm(device: torch.device, m: int, n: int, k: int, **shape: Any) -> tuple[Any, ...]:
+    a, b, bias, source = _problem(device, (), m, n, k, shape)
+    return a, b, _keywords(shape, bias, source)
+
+
+def grouped_gemm(
+    device: torch.device, groups: int, m: int, n: int, k: int, ms: Sequence[int] = (), **shape: Any
+) -> tuple[Any, ...]:
+    a, b, bias, source = _problem(device, (groups,), m, n, k, shape)
+    ends = list(itertools.accumulate(ms or deal_rows(groups, m)))
+    return a, b, torch.tensor(ends, dtype=torch.int32, device=device), _keywords(shape, bias, source)
+
+
+def grouped_gemm_list(
+    device: torch.device, ms: Sequence[int], ns: Sequence[int], ks: Sequence[int], **shape: Any
+) -> tuple[Any, ...]:
+    problems = [_problem(device, (), m, n, k, shape) for m, n, k in zip(ms, ns, ks, strict=True)]
+    a, b, bias, source = map(list, zip(*problems, strict=True))
+    return a, b, _keywords(shape, bias, source)

@@ -1,0 +1,188 @@
+"""Which configurations are worth trying for a shape, ranked by a small model of waves and bytes.
+
+Three steps: list tilings that suit the shape, drop those that cannot fit, and rank the rest. The rates are
+the H100's; on another GPU they still order configurations sensibly.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from tiletune.autotune.values.dtypes import itemsize
+from tiletune.autotune.values.mappings import Config, Shape
+from tiletune.autotune.values.records import Device
+from tiletune.kernels.gemm.routing import deal_rows
+from tiletune.kernels.gemm.schema import LIST_SPACE, SPACE
+
+_SHARED_BYTES = {"sm_80": 166_912, "sm_90": 232_448, "sm_100": 232_448, "gfx942": 65_536}
+_LEAST_SHARED_BYTES = 65_536
+_STAGING_BYTES = 33_792
+# In a microsecond: what one multiprocessor multiplies and draws from L2, and what all draw from memory.
+_MACS, _L2_BYTES, _MEMORY_BYTES = 3.2e6, 105e3, 3.1e6
+_LATENCY_US = 0.8
+_SHORTLIST_WITHIN = 2.0
+
+
+class Tiling(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    num_warps: int
+    num_stages: int
+    swap: bool = False
+    schedule: str = "tiled"
+    tma: bool = True
+
+
+# What a call falls back on: few, so that choosing is quick and a model needs few compiles.
+_DEFAULTS = (
+    Tiling(16, 64, 128, 4, 5, swap=True),
+    Tiling(16, 128, 128, 4, 4, swap=True),
+    Tiling(32, 64, 128, 4, 4, swap=True),
+    Tiling(32, 128, 64, 4, 5, swap=True),
+    Tiling(64, 32, 128, 4, 6),
+    Tiling(64, 64, 128, 4, 5),
+    Tiling(64, 128, 64, 4, 4),
+    Tiling(128, 128, 64, 8, 3),
+    Tiling(128, 128, 64, 8, 6, schedule="specialised"),
+    Tiling(128, 256, 64, 8, 4, schedule="specialised"),
+    Tiling(64, 64, 32, 4, 3),
+    Tiling(32, 32, 32, 4, 2),
+)
+
+
+def problems_of(shape: Shape) -> list[tuple[int, int, int]]:
+    """M, N and K of each group that has an output."""
+    rows = shape.get("ms") or deal_rows(shape.get("groups", 1), shape["m"])
+    ns, ks = (shape.get(f"{side}s") or [shape[side]] * len(rows) for side in "nk")
+    return [(m, n, k) for m, n, k in zip(rows, ns, ks, strict=True) if m and n]
+
+
+def bytes_of(shape: Shape, problems: list[tuple[int, int, int]]) -> int:
+    """The least traffic: each operand read once, and the output written once."""
+    size, out_size = itemsize(shape["dtype"]), itemsize(shape["out_dtype"]) * (1 + shape["source"])
+    return sum((m + n) * k * size + m * n * out_size for m, n, k in problems)
+
+
+class Work:
+    """A shape as the model sees it: problems of M×N×K, on a device."""
+
+    def __init__(self, shape: Shape, device: Device) -> None:
+        self.listed = "ns" in shape
+        self.problems = problems_of(shape) or [(1, 1, 1)]
+        self.largest = [max(sides) for sides in zip(*self.problems, strict=True)]
+        self.size = itemsize(shape["dtype"])
+        self.bytes = bytes_of(shape, self.problems)
+        self.macs = _MACS if self.size == 2 else _MACS / (2 if shape["tf32"] else 16)
+        self.multiprocessors = device.multiprocessors or 1
+        self.shared_bytes = _SHARED_BYTES.get(device.arch, _LEAST_SHARED_BYTES)
+        _, n, k = self.largest
+        aligned = all(side * self.size % 16 == 0 for side in (k, n if shape["layout"][1] == "n" else 0))
+        self.has_tma = aligned and not self.listed and device.arch in ("sm_90", "sm_100")
+        plain = self.size == 2 and shape["layout"][0] == "n" and n % 8 == 0
+        self.specialises = self.has_tma and plain and device.arch == "sm_90"
+        self._counted: dict[tuple[int, int], tuple[int, float]] = {}
+
+    def tiles(self, block_m: int, block_n: int) -> tuple[int, float]:
+        """How many tiles there are, and their mean K."""
+        if (block_m, block_n) not in self._counted:
+            counts = [(math.ceil(m / block_m) * math.ceil(n / block_n), k) for m, n, k in self.problems]
+            tiles = sum(count for count, _ in counts)
+            self._counted[block_m, block_n] = tiles, sum(count * k for count, k in counts) / tiles
+        return self._counted[block_m, block_n]
+
+    def stage_bytes(self, t: Tiling) -> int:
+        return (t.block_m + t.block_n) * t.block_k * self.size
+
+    def fits(self, t: Tiling) -> bool:
+        beside = 1024 if t.schedule == "tiled" else _STAGING_BYTES
+        allowed = self.specialises or t.schedule != "specialised"
+        return allowed and t.num_stages * self.stage_bytes(t) + beside <= self.shared_bytes
+
+    def splits(self, t: Tiling) -> list[int]:
+        """Splitting K pays only while it fills the device."""
+        tiles, k = self.tiles(t.block_m, t.block_n)
+        most = min(4 * self.multiprocessors / tiles, k / t.block_k / 2) if t.schedule == "tiled" else 1
+        return [split for split in SPACE["split_k"] if split == 1 or split <= most]
+
+    def estimate_us(self, t: Tiling, split: int) -> float:
+        tiles, k = self.tiles(t.block_m, t.block_n)
+        area, stage_bytes = t.block_m * t.block_n, self.stage_bytes(t)
+        steps = math.ceil(math.ceil(k / t.block_k) / split)
+        turns = math.ceil(tiles * split / self.multiprocessors)
+        room = min(self.shared_bytes // (t.num_stages * stage_bytes), 32_768 // area, 32 // t.num_warps)
+        together = max(1, min(turns, room)) if t.schedule == "tiled" else 1
+        # A narrow tile keeps the tensor cores waiting for shared memory.
+        math_us = area * t.block_k / self.macs * max(1.0, 0.78 + 19 / t.block_m + 19 / t.block_n)
+        load_us = stage_bytes / _L2_BYTES * (1.0 if t.tma else 1.15)
+        wait_us = _LATENCY_US / (min(t.num_stages - 1, steps) * together or 1)
+        ends_us = (
+            (_LATENCY_US + area / 2e4) / together * {"tiled": 1.0, "persistent": 0.6}.get(t.schedule, 0.35)
+        )
+        busy_us = turns * (steps * max(math_us, load_us, wait_us) + ends_us)
+        if t.schedule == "specialised":  # it skips the empty half of a group's last tile
+            busy_us *= 0.3 + 0.35 * self.tiles(t.block_m // 2, t.block_n)[0] / tiles
+        memory_us = self.bytes / _MEMORY_BYTES
+        rows = min(t.block_m, self.largest[0])
+        reduce_us = 0.0 if split == 1 else 1.5 + (split + 1) * rows * t.block_n * 4 / _L2_BYTES
+        start_us = 5.5 + (0.5 if t.schedule == "specialised" else 0.0)
+        return start_us + (busy_us**4 + memory_us**4) ** 0.25 + reduce_us
+
+    def config(self, t: Tiling, split: int, band: int = 8) -> Config:
+        knobs = {**t._asdict(), "split_k": split, "band": band}
+        return Config((knob, knobs[knob]) for knob in (LIST_SPACE if self.listed else SPACE))
+
+    def ranked(self, tilings: Iterable[Tiling]) -> list[tuple[float, Tiling, int]]:
+        return sorted((self.estimate_us(t, s), t, s) for t in tilings if self.fits(t) for s in self.splits(t))
+
+    def tilings(self) -> Iterator[Tiling]:
+        limits = [max(2 * side - 1, least) for side, least in zip(self.largest, (16, 32, 64), strict=True)]
+        knobs = ("block_m", "block_n", "block_k")
+        blocks = [[b for b in SPACE[knob] if b <= most] for knob, most in zip(knobs, limits, strict=True)]
+        for (m, n, k), stages in itertools.product(itertools.product(*blocks), SPACE["num_stages"]):
+            stage_bytes, area = (m + n) * k * self.size, m * n
+            too_deep = stages > max(3, math.ceil(self.largest[2] / k) + 1)
+            if area > 32_768 or n < 32 or k * self.size < 128 or stage_bytes < 8192 or stages < 3 or too_deep:
+                continue
+            for warps in (4,) if area < 16_384 else (4, 8) if area == 16_384 else (8,):
+                plain = Tiling(m, n, k, warps, stages, swap=m < 64 and n >= 64, tma=self.has_tma)
+                yield plain
+                if self.has_tma and area < 16_384:
+                    yield plain._replace(tma=False)
+                if self.has_tma and self.tiles(m, n)[0] > self.multiprocessors:
+                    yield plain._replace(schedule="persistent")
+            if m >= 128 and n >= 64:
+                yield Tiling(m, n, k, 8, stages, schedule="specialised")
+
+
+def shortlist(shape: Shape, device: Device) -> list[Config]:
+    """Best first."""
+    work = Work(shape, device)
+    if device.simulated:  # the interpreter is quickest with few, large tiles
+        tilings = [Tiling(m, 128, 64, 4, 3, m < 64, tma=m != 64) for m in (128, 64, 32)]
+        return [work.config(tiling, split) for split in (1, 2, 4) for tiling in tilings]
+    ranked = work.ranked(work.tilings())
+    return [
+        work.config(tiling, split, band)
+        for estimate_us, tiling, split in ranked
+        if estimate_us <= _SHORTLIST_WITHIN * ranked[0][0]
+        for band in ((8, 4, 16) if work.largest[0] > 4 * tiling.block_m else (8,))
+    ]
+
+
+def default(shape: Shape, device: Device, given: Mapping[str, Any]) -> Config:
+    """The best of a few tilings, each changed to hold the knobs `given`."""
+    if device.simulated and not given:
+        return shortlist(shape, device)[0]
+    work = Work(shape, device)
+    held = {knob: value for knob, value in given.items() if knob in Tiling._fields}
+    if any(isinstance(value, int) and not isinstance(value, bool) and value < 1 for value in given.values()):
+        return work.config(_DEFAULTS[0], 1)  # the launcher names the knob
+    # The specialised kernel takes few tiles and no split, so it is chosen only where it is asked for.
+    portable = given.keys() - {"band"} and "schedule" not in given
+    bases = [t for t in _DEFAULTS if not (portable and t.schedule == "specialised")]
+    tilings = [t._replace(tma=work.has_tma or device.simulated)._replace(**held) for t in bases]
+    shallow = [t._replace(**{"block_k": 32, "num_stages": 2} | held) for t in tilings]
+    ranked = work.ranked(tilings) or work.ranked(shallow)
+    return work.config(*ranked[0][1:]) if ranked else work.config(shallow[-1], 1)

@@ -1,0 +1,69 @@
+"""The GEMMs in plain torch, and the bound on their error."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tiletune.autotune.declare.runtime import torch_dtype
+from tiletune.autotune.values.mappings import Shape
+from tiletune.kernels.epilogue.arguments import Factor
+from tiletune.kernels.epilogue.reference import epilogue_reference
+
+Tensor = torch.Tensor
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    source: Tensor | None = None,
+    alpha: Factor = 1.0,
+    beta: Factor = 0.0,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    tf32: bool | None = None,
+) -> Tensor:
+    wide = torch.promote_types(a.dtype, torch.float32)
+    result = epilogue_reference(a.to(wide) @ b.to(wide), alpha, beta, source, bias, activation)
+    return result.to(out_dtype or a.dtype)
+
+
+def _of_group(options: dict[str, Any], group: int, rows: int | slice) -> dict[str, Any]:
+    chosen = dict(options)
+    for name, index in (("bias", group), ("source", rows), ("alpha", group), ("beta", group)):
+        value = options.get(name)
+        shared = name in ("alpha", "beta") and not (isinstance(value, Tensor) and value.numel() > 1)
+        if value is not None and not shared:
+            chosen[name] = value[index]
+    return chosen
+
+
+def grouped_gemm(a: Tensor, b: Tensor, offs: Tensor, **options: Any) -> Tensor:
+    out = a.new_zeros(a.shape[0], b.shape[2], dtype=options.get("out_dtype") or a.dtype)
+    for group, (start, end) in enumerate(itertools.pairwise([0, *offs.tolist()])):
+        if start < end:
+            out[start:end] = gemm(a[start:end], b[group], **_of_group(options, group, slice(start, end)))
+    return out
+
+
+def grouped_gemm_list(a_list: Sequence[Tensor], b_list: Sequence[Tensor], **options: Any) -> list[Tensor]:
+    return [
+        gemm(a, b, **_of_group(options, i, i)) for i, (a, b) in enumerate(zip(a_list, b_list, strict=True))
+    ]
+
+
+def tolerance(shape: Shape) -> float:
+    """Relative to an element's scale: the one rounding of the output, and the error of a sum in f32.
+
+    That error walks like the root of K, and drifts with K, since tensor cores truncate after each 16 terms.
+    TF32 also drops 13 bits of each operand.
+    """
+    k = max(shape["ks"]) if "ks" in shape else shape["k"]
+    summing = torch.finfo(torch.float32).eps * (16 + 4 * math.sqrt(k) + k / 8)
+    return (
+        0.51 * torch.finfo(torch_dtype(shape["out_dtype"])).eps + summing + (6e-3 if shape["tf32"] else 0.0)
+    )

@@ -1,0 +1,117 @@
+"""The GEMMs' shapes and knobs. Free of torch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tiletune.autotune.values.errors import InputError
+from tiletune.autotune.values.fields import MAX_LIST, Field
+from tiletune.autotune.values.mappings import Config, Shape
+from tiletune.autotune.values.schema import Schema
+from tiletune.kernels.epilogue.fields import ACTIVATION, DTYPE, OUT_DTYPE, SOURCE, with_out_dtype
+
+MAX_SIDE = 2**31 - 2**16  # rows and columns are counted in 32 bits, with room for a last tile
+MAX_GROUPS = MAX_LIST
+MAX_SPLIT = 64
+
+LIST_SPACE: dict[str, tuple[Any, ...]] = {
+    "block_m": (16, 32, 64, 128, 256),
+    "block_n": (16, 32, 64, 128, 256),
+    "block_k": (32, 64, 128, 256),
+    "split_k": (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64),
+    "num_warps": (4, 8),
+    "num_stages": (2, 3, 4, 5, 6, 8),
+    "band": (4, 8, 16),
+    "swap": (False, True),
+}
+SPACE = LIST_SPACE | {"tma": (False, True), "schedule": ("tiled", "persistent", "specialised")}
+
+_COMMON = (
+    DTYPE,
+    Field("layout", "str", "nt", choices=("nn", "nt", "tn", "tt")),
+    Field("tf32", "bool", False),
+    ACTIVATION,
+    Field("bias", "bool", False),
+    SOURCE,
+    OUT_DTYPE,
+)
+
+
+def _side(name: str, **more: Any) -> Field:
+    return Field(name, maximum=MAX_SIDE, **more)
+
+
+def can_specialise(config: Config, dtype: str) -> bool:
+    """Two warpgroups hold half of the tile each, in registers, and store it in two pieces or more."""
+    tile = config["block_m"], config["block_n"]
+    fits = tile in ((128, 64), (128, 128), (128, 256), (256, 64), (256, 128)) and config["num_stages"] >= 2
+    return fits and dtype != "f32" and config["tma"] and config["split_k"] == 1 and not config["swap"]
+
+
+def _is_legal(config: Config, shape: Shape) -> bool:
+    return config["schedule"] != "specialised" or can_specialise(config, shape["dtype"])
+
+
+def _canonical(
+    values: dict[str, Any], ms: Sequence[int], ns: Sequence[int], ks: Sequence[int]
+) -> dict[str, Any]:
+    """One spelling for what a call cannot tell apart: a lone row or column is in both layouts."""
+    a = values["layout"][0] if any(min(sides) > 1 for sides in zip(ms, ks, strict=True)) else "n"
+    b = values["layout"][1] if any(min(sides) > 1 for sides in zip(ks, ns, strict=True)) else "t"
+    return with_out_dtype(values | {"layout": a + b, "tf32": values["tf32"] and values["dtype"] == "f32"})
+
+
+def _complete_dense(values: dict[str, Any]) -> dict[str, Any]:
+    return _canonical(values, [values["m"]], [values["n"]], [values["k"]])
+
+
+def _complete_grouped(values: dict[str, Any]) -> dict[str, Any]:
+    if "ms" in values:
+        for name, value in {"groups": len(values["ms"]), "m": _side("m").parse(sum(values["ms"]))}.items():
+            if values.setdefault(name, value) != value:
+                raise InputError(f"{name} is {values[name]}, but ms makes it {value}")
+    elif "groups" not in values or "m" not in values:
+        raise InputError("grouped_gemm needs ms=ROWS,ROWS,... or else both groups= and m=")
+    return _complete_dense(values)
+
+
+def _complete_list(values: dict[str, Any]) -> dict[str, Any]:
+    sides = values["ms"], values["ns"], values["ks"]
+    if len(set(map(len, sides))) > 1:
+        raise InputError(f"ms, ns and ks must be equally long, not {', '.join(str(len(s)) for s in sides)}")
+    return _canonical(values, *sides)
+
+
+GROUPED = Schema(
+    "grouped_gemm",
+    (
+        _side("ms", kind="ints", required=False, hidden=True),
+        Field("groups", required=False, minimum=1, maximum=MAX_GROUPS),
+        _side("m", required=False),
+        _side("n"),
+        _side("k"),
+        *_COMMON,
+    ),
+    SPACE,
+    nearest=("groups", "m", "n", "k"),
+    target="tiletune.kernels.gemm.tunable:GROUPED_GEMM",
+    where=_is_legal,
+    complete=_complete_grouped,
+)
+DENSE = Schema(
+    "gemm",
+    (_side("m"), _side("n"), _side("k"), *_COMMON),
+    SPACE,
+    nearest=("m", "n", "k"),
+    target="tiletune.kernels.gemm.tunable:GEMM",
+    where=_is_legal,
+    complete=_complete_dense,
+)
+LISTED = Schema(
+    "grouped_gemm_list",
+    (_side("ms", kind="ints"), _side("ns", kind="ints"), _side("ks", kind="ints"), *_COMMON),
+    LIST_SPACE,
+    nearest=("ms", "ns", "ks"),
+    target="tiletune.kernels.gemm.tunable:GROUPED_GEMM_LIST",
+    complete=_complete_list,
+)
+SCHEMAS = (GROUPED, DENSE, LISTED)

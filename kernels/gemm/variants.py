@@ -1,0 +1,106 @@
+"""From a configuration and the tensors' strides to a kernel's compile-time choices."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tiletune.autotune.values.errors import InputError
+from tiletune.kernels.common.checks import check_power_of_two
+from tiletune.kernels.epilogue.arguments import Factor, activation_name
+from tiletune.kernels.gemm.arguments import Call
+from tiletune.kernels.gemm.device.variant import Variant
+from tiletune.kernels.gemm.schema import MAX_SPLIT
+
+_VECTOR_BYTES = 16
+_MOST_STAGES, _MOST_BAND = 16, 64
+
+
+def check_knobs(knobs: Mapping[str, Any]) -> None:
+    for knob in ("block_m", "block_n", "block_k"):
+        check_power_of_two(knob, knobs[knob], 16, 256)
+    check_power_of_two("num_warps", knobs["num_warps"], 1, 16)
+    for knob, most in (("split_k", MAX_SPLIT), ("num_stages", _MOST_STAGES), ("band", _MOST_BAND)):
+        if not 1 <= knobs[knob] <= most:
+            raise InputError(f"config: {knob} must be from 1 to {most}, not {knobs[knob]}")
+    if knobs.get("schedule", "tiled") not in ("tiled", "persistent", "specialised"):
+        raise InputError(
+            f"config: schedule must be tiled, persistent or specialised, not {knobs['schedule']!r}"
+        )
+
+
+def unit_dimension(tensors: Sequence[torch.Tensor], preferred: int) -> int:
+    """Which of the last two dimensions has stride 1 in all `tensors`: 0, 1, or -1 for neither."""
+    for unit in (preferred, 1 - preferred):
+        if all(t.ndim >= 2 - unit and 1 in (t.stride(unit - 2), t.shape[unit - 2]) for t in tensors):
+            return unit
+    return -1
+
+
+def rows_are_aligned(tensor: torch.Tensor, unit: int) -> bool:
+    """Whether every run along the unit dimension starts on a 16-byte boundary."""
+    others = (stride for i, stride in enumerate(tensor.stride(), -tensor.ndim) if i != unit - 2)
+    offsets = (tensor.data_ptr(), *(stride * tensor.itemsize for stride in others))
+    return unit >= 0 and all(offset % _VECTOR_BYTES == 0 for offset in offsets)
+
+
+def _alignment(tensors: Sequence[torch.Tensor], unit: int) -> int:
+    count = _VECTOR_BYTES // min(tensor.itemsize for tensor in tensors)
+    lengths: Iterable[int] = (size for t in tensors for size in (t.shape[unit - 2], *t.stride()) if size != 1)
+    whole = unit >= 0 and all(t.shape[unit - 2] > 1 for t in tensors) and all(x % count == 0 for x in lengths)
+    return count if whole and all(rows_are_aligned(tensor, unit) for tensor in tensors) else 1
+
+
+def make_variant(calls: Sequence[Call], knobs: Mapping[str, Any], groups: int, split: bool) -> Variant:
+    """Every call has its `out` by now."""
+    a, b = [call.a for call in calls], [call.b for call in calls]
+    results = [t for call in calls for t in (call.out, call.read_source, call.bias) if t is not None]
+    a_unit, b_unit = unit_dimension(a, 1), unit_dimension(b, 0)
+    out_unit = 1 if unit_dimension(results, 1) == 1 else -1
+    return Variant(
+        block_m=knobs["block_m"],
+        block_n=knobs["block_n"],
+        block_k=knobs["block_k"],
+        stages=knobs["num_stages"],
+        swap=knobs["swap"],
+        split=split,
+        persistent=knobs.get("schedule") == "persistent",
+        a_unit=a_unit,
+        b_unit=b_unit,
+        out_unit=out_unit,
+        a_align=_alignment(a, a_unit),
+        b_align=_alignment(b, b_unit),
+        out_align=_alignment(results, out_unit),
+        # Few sizes, so that shapes share compiles. 32 groups are searched within one warp.
+        groups=0 if groups == 0 else 32 if groups <= 32 else max(128, 1 << (groups - 1).bit_length()),
+        tf32=calls[0].uses_tf32,
+        activation=activation_name(calls[0].activation),
+        has_source=calls[0].read_source is not None,
+        has_bias=calls[0].bias is not None,
+        alpha_in_memory=isinstance(calls[0].alpha, torch.Tensor),
+        beta_in_memory=isinstance(calls[0].beta, torch.Tensor),
+    )
+
+
+def epilogue_arguments(call: Call, out: torch.Tensor) -> tuple[Any, ...]:
+    """The output, the source, the bias, alpha and beta, as every kernel takes them."""
+    source, bias, alpha, beta = call.read_source, call.bias, call.alpha, call.beta
+    return (
+        out,
+        out if source is None else source,
+        out if bias is None else bias,
+        alpha if isinstance(alpha, torch.Tensor) else float(alpha),
+        beta if isinstance(beta, torch.Tensor) else float(beta),
+    )
+
+
+def factor_stride(factor: Factor) -> int:
+    return factor.stride(0) if isinstance(factor, torch.Tensor) and factor.numel() > 1 else 0
+
+
+def split_scratch(like: torch.Tensor, tiles: int, split_k: int, variant: Variant) -> tuple[Any, Any]:
+    """Partial sums and counters. They come from torch's allocator, so streams and graphs each get their own."""
+    if not variant.split:
+        return None, None
+    partials = like.new_empty(tiles * split_k * variant.block_m * variant.block_n, dtype=torch.float32)
+    return partials, like.new_empty(tiles, dtype=torch.int64)
