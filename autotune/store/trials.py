@@ -81,15 +81,15 @@ def matching(
     """Conditions on the trials table, for `page`."""
     if run is not None and abs(run) > MAX_INT:
         return [sa.false()]
-    wanted: dict[str, Any] = {"kernel": kernel, "status": status, "run_id": run}
-    conditions = []
+    narrow = [] if run is None else [t.trials.c.run_id == run]
     if fields or device is not None:
         chosen, everything = _choose_studies(connection, kernel, Shape(fields or {}), device)
-        if not everything:
-            # Left with `kernel` too, SQLite would walk that index rather than the few studies' trials.
-            del wanted["kernel"]
-            conditions.append(rows.among(t.trials.c.study_id, chosen))
-    return conditions + [t.trials.c[name] == value for name, value in wanted.items() if value is not None]
+        narrow += [] if everything else [rows.among(t.trials.c.study_id, chosen)]
+    broad = {t.trials.c.kernel: kernel, t.trials.c.status: status}
+    # `column || ''` has no index. SQLite would walk a broad condition's rather than use a narrow one's.
+    return narrow + [
+        (column + "" if narrow else column) == value for column, value in broad.items() if value is not None
+    ]
 
 
 def _choose_studies(

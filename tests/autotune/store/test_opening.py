@@ -5,7 +5,9 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
@@ -174,6 +176,30 @@ def test_read_only_creates_nothing_and_migrates_nothing(tmp_path):
         with pytest.raises(StoreError, match="read-only"):
             store.record(study(), [passed(128)])
     assert files(tmp_path) == before
+
+
+UNPRIVILEGED = """
+import os, sys
+from tiletune.autotune.store.store import Store
+
+Store.open(sys.argv[1], read_only=True).close()  # imports all that it needs while it may
+if os.getuid() == 0:
+    os.setuid(65534)
+print(len(Store.open(sys.argv[1], read_only=True).standings().items))
+Store.open(sys.argv[1])
+"""
+
+
+def test_a_database_in_a_folder_that_cannot_be_written_is_still_read():
+    with tempfile.TemporaryDirectory() as folder:  # another user cannot enter tmp_path
+        path = Path(folder, "a.db")
+        with Store.open(path) as store:
+            store.record(study(), [passed(64)])
+        path.parent.chmod(0o555)
+        command = [sys.executable, "-c", UNPRIVILEGED, path]
+        done = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    assert done.stdout == "1\n", done.stderr
+    assert "its folder" in done.stderr
 
 
 @pytest.mark.parametrize("read_only", [False, True])
