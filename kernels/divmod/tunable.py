@@ -40,7 +40,7 @@ fast_divmod = tunable(
     inputs=_inputs,
     reference=divmod_reference,
     key=_key,
-    default={"block": 1024, "num_warps": 8, "evict_first": False},
+    default={"block": 1024, "num_warps": 4, "evict_first": False},
     bytes=lambda n: 12 * n,
     baselines={"eager": _eager, "torch.compile": Prepared(_compiled, slow=True)},
 )(launch_divmod)

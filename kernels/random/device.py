@@ -91,15 +91,16 @@ def fill_kernel(
 ) -> None:
     """Fills a contiguous `out`. On a CAPPED grid, a program takes every num_programs-th block."""
     key = key.to(tl.uint64)
-    start = tl.program_id(0).to(tl.int64) * BLOCK
+    block = tl.program_id(0).to(tl.int64)
     if CAPPED:
-        while start + BLOCK <= n:
-            _fill_block(out, start, key, offset, scale, centre, BLOCK, VECTOR)
-            start += tl.num_programs(0).to(tl.int64) * BLOCK
-    elif start + BLOCK <= n:
-        _fill_block(out, start, key, offset, scale, centre, BLOCK, VECTOR)
+        while (block + 1) * BLOCK <= n:
+            _fill_block(out, block * BLOCK, key, offset, scale, centre, BLOCK, VECTOR)
+            block += tl.num_programs(0)
+    elif (block + 1) * BLOCK <= n:
+        _fill_block(out, block * BLOCK, key, offset, scale, centre, BLOCK, VECTOR)
         return
     # The one block that is not whole goes in short pieces, which take few registers.
+    start = block * BLOCK
     while start < n:
         index = start + tl.arange(0, TAIL)
         y = (index.to(tl.uint64) + offset.to(tl.uint64)) * key

@@ -16,11 +16,10 @@ from tiletune.kernels.rope.angles import blend, computed, half_turn_rates, looke
 def _head_starts(
     q: tl.tuple, k: tl.tuple, q_heads: tl.tensor, token: tl.tensor, head: tl.tensor, ALIGNED: tl.constexpr
 ) -> tl.tensor:
-    starts = tl.where(
-        head < q_heads,
-        q[0] + (token * q[1] + head.to(tl.int64) * q[2]),
-        k[0] + (token * k[1] + (head - q_heads).to(tl.int64) * k[2]),
-    )
+    in_q = q[0] + (token * q[1] + head.to(tl.int64) * q[2])
+    in_k = k[0] + (token * k[1] + (head - q_heads).to(tl.int64) * k[2])
+    # As integers, because AMD's compiler cannot choose between pointers into two tensors.
+    starts = tl.where(head < q_heads, in_q.to(tl.int64), in_k.to(tl.int64)).to(q[0].dtype)
     if ALIGNED:
         starts = tl.multiple_of(starts, [16, 16, 16])
     return starts

@@ -22,7 +22,7 @@ def dense_calls():
     tiletune.rope_(q, k, positions=positions, scaling=YARN, style="half")
     tiletune.rope_(q, k, cos_sin=empty(512, 64, dtype=torch.float32))
     tiletune.fill_random_(empty(n, dtype=torch.uint32), seed=0)
-    tiletune.fill_random_(empty(n), seed=0, config={"block": 1024, "max_programs": 8})
+    tiletune.fill_random_(empty(n), seed=0, config={"block": 2048, "max_programs": 8})
     tiletune.fast_divmod(empty(n, dtype=torch.uint32), 7)
     tiletune.linear_combination(empty(n), empty(n), beta=1, activation="gelu")
     tiletune.linear_combination(empty(n), alpha=empty(1), out_dtype=torch.float32)
