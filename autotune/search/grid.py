@@ -24,14 +24,13 @@ class Axis:
 def axis_of(values: Sequence[Any]) -> Axis:
     """Numbers differ by being unequal, by how far apart they lie, and by whether they are powers of two."""
     levels = list(dict.fromkeys(values))
-    ordered = all(isinstance(level, int | float) for level in levels)
+    ordered = all(isinstance(level, int | float) for level in levels if level is not None)
     if ordered:
-        levels.sort()
+        levels.sort(key=lambda level: np.inf if level is None else level)  # None usually means no limit
     share = -(-len(levels) // MAX_LEVELS)
     code = {level: index // share for index, level in enumerate(levels)}
     levels = levels[::share]
-    # Values that share a code are alike by construction, which would pass for a quirk of that code.
-    gaps = [] if ordered and share > 1 else [1 - np.eye(len(levels))]
+    gaps = [1 - np.eye(len(levels))]
     if ordered and len(levels) > 2:
         gaps.append(squared_gaps(np.linspace(0, 2, len(levels))))
         powers = np.array([isinstance(level, int) and level.bit_count() <= 1 for level in levels], float)

@@ -14,7 +14,7 @@ OPENING_TRIALS = 8
 # Gains below the noise of a timing are not progress.
 LEAST_GAIN = 0.015
 # Compiles without progress, after which only the neighbours of the best are tried.
-PATIENCE = 24
+PATIENCE = 20
 # What a compiled configuration costs, in compiles: little time, but one of a limited number of trials.
 COMPILED_COST = 0.2
 CLOSING_TRIALS = 24

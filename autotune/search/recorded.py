@@ -37,7 +37,7 @@ def read_space(path: Path) -> dict[Config, float | None]:
     if not knobs or len({tuple(cells[knob] for knob in knobs) for cells, _ in rows}) < len(rows):
         knobs = [name for name in header if name not in ("", "ms")]
     values = {text: _value(text, delimiter) for text in {cells[knob] for cells, _ in rows for knob in knobs}}
-    times = defaultdict(list)
+    times: dict[Config, list[float]] = defaultdict(list)
     for cells, ms in rows:
         times[Config((knob, values[cells[knob]]) for knob in knobs)] += [ms] if ms else []
     return {config: statistics.median(seen) if seen else None for config, seen in times.items()}
