@@ -203,6 +203,7 @@ def test_a_tunableop_line_means_the_operands_that_torch_makes_of_it(suite, monke
                 return operands.extend(args)
             return function(*args, **{k: v for k, v in (kwargs or {}).items() if k != "device"})
 
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
     with OnTheHost():
         tunable._process_single_offline_gemm(line, 0)
