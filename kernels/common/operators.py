@@ -20,7 +20,7 @@ def is_traced(first: Any) -> bool:
 
 
 def constant(value: Any) -> Any:
-    """Pins a number that torch.compile made symbolic to its present value, so that it can be put in a text."""
+    """Pins a number that torch.compile made symbolic to its present value, so that a text can hold it."""
     from torch.fx.experimental.symbolic_shapes import (
         guard_scalar,
     )  # slow, and only tracing needs it

@@ -20,7 +20,7 @@ def whole_number(name: str, value: Any, least: float = -math.inf, most: float = 
 def finite_number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real):
         raise InputError(f"{name} must be a number, not {type(value).__name__}")
-    if not abs(value) <= 1e300:
+    if not -1e300 <= value <= 1e300:  # type: ignore[operator]
         raise InputError(f"{name} must be finite, not {value}")
     return float(value)
 

@@ -19,7 +19,7 @@ def half_turn_rates(pair: tl.tensor, first: tl.tensor, ratio: tl.tensor, BITS: t
     """first·ratio^pair, by squaring. High bits go first, because a thread's pairs have those in common."""
     powers = (_f64(ratio),)
     for _ in tl.static_range(1, BITS):
-        powers = (powers[0] * powers[0],) + powers  # noqa: RUF005  (Triton cannot unpack into a tuple)
+        powers = (powers[0] * powers[0],) + powers  # type: ignore[assignment]  # noqa: RUF005
     rate = tl.full(pair.shape, first, tl.float64)
     for place in tl.static_range(BITS):
         rate *= tl.where((pair & (1 << (BITS - 1 - place))) != 0, powers[place], _f64(1.0))

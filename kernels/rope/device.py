@@ -77,7 +77,9 @@ def rope_kernel(
         x_places, mask = starts + pair.to(tl.int64) * step, mask & (pair < PAIRS)
         y_places = starts + (pair + PAIRS).to(tl.int64) * step
         x, y = widen(tl.load(x_places, mask)), widen(tl.load(y_places, mask))
-        # The compiler may repeat a small load in another layout, where one thread reads what another writes.
+    # A tile with fewer pairs than threads is loaded by several threads each, and one must not read what
+    # another has already written.
+    if BLOCK_TOKENS * BLOCK_HEADS * BLOCK_PAIRS < 1024:
         tl.debug_barrier()
 
     if table is None:
