@@ -53,8 +53,8 @@ def epilogue(
     """`source` is a block of pointers under `mask`, not read where beta is 0. It and `bias` may be None."""
     x = acc * alpha
     if source is not None:
-        # The interpreter cannot broadcast a comparison of float scalars, so beta is broadcast first.
-        wanted = tl.full(mask.shape, beta, tl.float32) != 0.0
+        # The interpreter cannot broadcast a comparison of float scalars, so its bits are compared.
+        wanted = beta.to(tl.int32, bitcast=True) << 1 != 0
         x += beta * widen(tl.load(source, mask=mask & wanted, other=0.0))
     if bias is not None:
         x += bias

@@ -120,7 +120,7 @@ class Work:
         ends_us = (
             (_LATENCY_US + area / 2e4) / together * {"tiled": 1.0, "persistent": 0.6}.get(t.schedule, 0.35)
         )
-        busy_us = turns * (steps * max(math_us, load_us, wait_us) + ends_us)
+        busy_us = turns * (steps * (max(math_us, load_us, wait_us) + 0.1 * wait_us) + ends_us)
         if t.schedule == "specialised":  # it skips the empty half of a group's last tile
             busy_us *= 0.3 + 0.35 * self.tiles(t.block_m // 2, t.block_n)[0] / tiles
         memory_us = self.bytes / _MEMORY_BYTES
