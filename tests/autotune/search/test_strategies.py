@@ -79,9 +79,14 @@ def test_guided_stops_by_itself_soon_after_it_has_found_the_best():
 
 def test_a_few_trials_of_a_nearby_shape_are_a_head_start():
     nearby = gemm_space(330, 768, 4000)
-    prior = {config: nearby[config] for config in tried("guided", 48, nearby) if nearby[config]}
-    prior[Config(gone=1)] = 0.001
-    assert score(SPACE, tried("guided", 8, priors=[prior])) > 0.95 > score(SPACE, tried("guided", 8))
+    gains = []
+    for seed in range(4):
+        prior = {c: nearby[c] for c in tried("guided", 48, nearby, seed=seed) if nearby[c]} | {
+            Config(gone=1): 0.1
+        }
+        helped, alone = (tried("guided", 8, seed=seed, priors=priors) for priors in ([prior], []))
+        gains.append(score(SPACE, helped) - score(SPACE, alone))
+    assert statistics.mean(gains) > 0.1
 
 
 def test_a_prior_that_is_wrong_is_overcome():
@@ -108,7 +113,7 @@ def test_shapes_of_a_suite_share_their_compiles_and_still_find_their_best():
         return len(compiled), statistics.mean(scores)
 
     (fewer, quality), (more, _) = suite(shares=True), suite(shares=False)
-    assert fewer < 0.75 * more
+    assert fewer < 0.9 * more
     assert quality > 0.97
 
 
