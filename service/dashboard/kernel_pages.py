@@ -13,7 +13,7 @@ from tiletune.service.dashboard import finding, kernel_charts
 from tiletune.service.dashboard.rendering import Paged, PageNumber, page_router, render
 from tiletune.service.models.common import Text
 
-MAX_PLOTTED = 200
+MAX_PLOTTED = 150
 PAGE_SHAPES = 50
 router = page_router()
 

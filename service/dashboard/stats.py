@@ -1,6 +1,7 @@
 """/v1/stats: the figures behind the dashboard."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -35,7 +36,7 @@ class Shapes:
     next: Next
 
 
-_adapter = functools.cache(TypeAdapter)
+_adapter: Callable[[type], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
 def _reply(request: Request, document: Any) -> Response:

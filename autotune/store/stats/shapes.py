@@ -43,8 +43,15 @@ class ShapeRow:
         return self.stale if state == "stale" else self.state == state
 
 
-_TYPES = {"shape_key": Text(), "simulated": sa.Boolean(), "stale": sa.Boolean(), "measured_at": Moment()}
-_COLUMNS = [sa.column(field.name, _TYPES.get(field.name)) for field in fields(ShapeRow)]
+_TYPES: dict[str, Any] = {
+    "shape_key": Text(),
+    "simulated": sa.Boolean(),
+    "stale": sa.Boolean(),
+    "measured_at": Moment(),
+}
+_COLUMNS: list[sa.ColumnClause[Any]] = [
+    sa.column(field.name, _TYPES.get(field.name)) for field in fields(ShapeRow)
+]
 _VIEW = sa.table("v_shapes", *_COLUMNS, sa.column("revision"))
 _ALL = sa.select(*_COLUMNS)
 # A shape has revision 0 until it first has a winner, so its arrival does not show in the counter.

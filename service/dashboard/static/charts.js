@@ -43,7 +43,7 @@ function axis({ title, scale, labels }, values = []) {
   // From zero, so that noise does not look like a change.
   if (!labels) return { ...common, type: scale, rangemode: "tozero" };
   const ticks = { tickvals: [...labels.keys()], ticktext: labels.map(plain), range: [-0.5, labels.length - 0.5] };
-  return { ...common, ...ticks, showgrid: false, fixedrange: true };
+  return { ...common, ...ticks, ticks: "", showgrid: false, fixedrange: true };
 }
 
 function scatter(chart) {

@@ -69,9 +69,13 @@ async function refresh() {
   const response = await fetch(location.href, { cache: "no-store" });
   if (!response.ok) throw new Error(response.statusText);
   const fresh = new DOMParser().parseFromString(await response.text(), "text/html").getElementById("live");
-  if (fresh.outerHTML === shown) return;
+  const live = document.getElementById("live");
+  // A button that is replaced while it is held down gets no click.
+  if (fresh.outerHTML === shown || live.querySelector(":active")) return;
   shown = fresh.outerHTML;
-  document.getElementById("live").replaceWith(fresh);
+  const focused = live.contains(document.activeElement) && document.activeElement.outerHTML;
+  live.replaceWith(fresh);
+  [...fresh.querySelectorAll("a, button")].find((control) => control.outerHTML === focused)?.focus({ preventScroll: true });
 }
 
 async function poll() {
