@@ -57,6 +57,10 @@ def shapes() -> Iterator[tuple[Schema, Shape]]:
             yield schema, shape
 
 
+def is_withdrawn(index: int) -> bool:
+    return index % 100 == 3
+
+
 def legal_configs(schema: Schema, shape: Shape, count: int, rng: random.Random) -> list[Config]:
     found: dict[Config, None] = {}
     while len(found) < count:
@@ -111,7 +115,7 @@ def fill(database: str, count: int, trials: int = 100) -> None:
                 winner = sweep(
                     store, Study(schema.name, VERSION, shape, DEVICE, environment), configs, at, rng
                 )
-            if index % 100 == 3:
+            if is_withdrawn(index):
                 withdraw(store, winner, at + timedelta(days=1))
 
 

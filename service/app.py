@@ -5,7 +5,7 @@ from fastapi import FastAPI
 from tiletune.autotune.lookup.library import Library
 from tiletune.autotune.store.store import Store
 from tiletune.service import dashboard, errors
-from tiletune.service.api import best, docs, health, records, runs
+from tiletune.service.api import best, docs, health, records, runs, winners
 from tiletune.service.guard import Guard
 from tiletune.service.metrics import Meter, Metrics
 from tiletune.service.models.common import Refusal
@@ -23,13 +23,14 @@ def create_app(store: Store, *, token: str | None = None, read_only: bool = Fals
     )
     app.state.store = store
     app.state.library = Library(store)
+    app.state.export = winners.LatestExport(store)
     app.state.token = token
     app.state.read_only = read_only
     app.state.metrics = Metrics()
     errors.install(app)
     app.add_middleware(Guard, any_host=token is not None)
     app.add_middleware(Meter, metrics=app.state.metrics)
-    for routes in (health, best, records, runs, docs):
+    for routes in (health, best, records, winners, runs, docs):
         app.include_router(routes.router)
     dashboard.install(app)
     return app

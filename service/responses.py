@@ -11,12 +11,14 @@ class JsonResponse(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
+        if isinstance(content, bytes):
+            return content
         # ASCII escapes carry any text that a request can hold, half a surrogate pair included.
         return json.dumps(content, separators=(",", ":"), allow_nan=False).encode()
 
 
 def tagged(request: Request, document: Any) -> Response:
-    """`document` as JSON with an ETag, or 304 where the client already has it."""
+    """`document`, or JSON that is already bytes, with an ETag; 304 where the client has it."""
     response = JsonResponse(document)
     tag = f'"{hashlib.blake2b(response.body, digest_size=12).hexdigest()}"'
     # no-cache: a cache must ask every time, or it would go on serving a withdrawn winner.

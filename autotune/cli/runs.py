@@ -6,8 +6,10 @@ import typer
 
 from tiletune.autotune.cli.options import AsJson, Database
 from tiletune.autotune.cli.output import notice, print_json, print_table
+from tiletune.autotune.exchange.browsing import browse
 from tiletune.autotune.runs import report
 from tiletune.autotune.store.leases import Worker
+from tiletune.autotune.store.location import MissingStoreError
 from tiletune.autotune.store.runs import Run, Runs, State
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.errors import InputError
@@ -25,10 +27,15 @@ def command(
     """List runs, newest first, or show or cancel one. With ID, --json holds its results."""
     if cancel and run_id is None:
         raise InputError("--cancel needs the id of a run")
-    with Store.open(db) as store:
-        runs = Runs(store)
-        found = runs.page(state, limit=limit).items if run_id is None else [_one(runs, run_id, cancel)]
-        workers = runs.workers()
+    try:
+        with Store.open(db) if cancel else browse(db) as store:
+            runs = Runs(store)
+            found = runs.page(state, limit=limit).items if run_id is None else [_one(runs, run_id, cancel)]
+            workers = runs.workers()
+    except MissingStoreError:
+        if run_id is not None:
+            raise
+        found, workers = [], []
     if as_json and run_id is not None:
         print_json(report.whole(found[0], workers))
     elif as_json:

@@ -20,7 +20,6 @@ from tiletune.autotune.store.location import is_export
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.workers.rig import Rig
-from tiletune.service.app import create_app
 from tiletune.service.guard import is_loopback
 
 _LAST_REQUESTS_S = 3
@@ -52,6 +51,8 @@ def command(
                 Permitted(store, rig, load)
         if worker and not export:
             stack.enter_context(LocalWorker(store.url, load or [], timeout, notice))
+        from tiletune.service.app import create_app  # last, so that the worker starts meanwhile
+
         app = create_app(store, token=token, read_only=bool(export))
         address = f"[{host}]" if ":" in host else host
         source = f"{export} (read-only)" if export else store.name

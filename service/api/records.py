@@ -1,11 +1,10 @@
-"""What is stored: kernels, devices, trials and winners."""
+"""What is stored: kernels, devices and trials."""
 
 from dataclasses import asdict
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
-from tiletune.autotune.exchange.winners_file import dump_winners
 from tiletune.autotune.runs.report import timestamp
 from tiletune.autotune.store.stored import StoredKernel, StoredTrial
 from tiletune.autotune.values.catalog import installed_targets
@@ -66,12 +65,6 @@ def trials(
         raise InputError(f"unknown parameter {next(iter(fields))[:80]!r}; a shape's fields need kernel= too")
     page = request.app.state.store.trials(kernel or None, fields, status, run, device or None, cursor, limit)
     return tagged(request, {"items": [_trial(item) for item in page.items], "next": cursor_text(page.next)})
-
-
-@router.get("/v1/winners", response_model=dict[str, Any])
-def winners(request: Request, kernel: Text | None = None, device: Text | None = None) -> Response:
-    """Every winner, in the format of `tiletune export`. It is what `tiletune.preload(url)` reads."""
-    return tagged(request, dump_winners(request.app.state.store, kernel or None, device or None))
 
 
 def _kernel(schema: Schema, stored: StoredKernel | None, installed: bool) -> dict[str, Any]:
