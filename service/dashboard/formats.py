@@ -28,7 +28,9 @@ def latency(us: float | None) -> str:
 
 
 def times(ratio: float | None) -> str:
-    return NOTHING if ratio is None else f"{ratio:,.{2 if ratio < 10 else 1}f}×"
+    if ratio is None:
+        return NOTHING
+    return f"{ratio:.1g}×" if ratio < 0.01 else f"{ratio:,.{2 if ratio < 10 else 1}f}×"
 
 
 def percent(share: float | None) -> str:

@@ -9,7 +9,7 @@ const lines = (texts) => texts.map(plain).join("<br>");
 const ROLES = {
   winner: { colour: "accent", size: 9 },
   peer: { colour: "peer", size: 7, symbol: "diamond" },
-  default: { colour: "faint", size: 7, symbol: "circle-open" },
+  default: { colour: "muted", size: 7, symbol: "circle-open" },
   trial: { colour: "faint", size: 6, opacity: 0.6 },
   best: { colour: "accent", size: 7, mode: "lines+markers" },
   limit: { colour: "muted", mode: "lines", dash: "dot" },
@@ -21,7 +21,7 @@ const PALETTE = ["accent", "peer", "good", "warn", "faint"];
 // Ticks at 1, 2 and 5 times a power of ten; fewer over a wide range, and even steps over a narrow one.
 function logTicks(values) {
   const [low, high] = [Math.min(...values), Math.max(...values)];
-  const decades = Math.log10(high / low);
+  const decades = Math.log10(high / low) || 2; // Plotly shows a decade either side of a lone value
   if (decades < 0.7) return { tickformat: ",.3~r" };
   const steps = decades > 3.5 ? [1] : decades > 1.4 ? [1, 2, 5] : [1, 1.5, 2, 3, 5, 7];
   const tickvals = [];
