@@ -19,7 +19,7 @@ router = APIRouter(tags=["look-ups"])
 @router.get("/v1/best/{kernel}", response_model=Answer, openapi_extra=with_fields(m=512, n=4096, k=4096))
 def best(
     request: Request,
-    kernel: Annotated[Text, Path(examples=["gemm"])],
+    kernel: Annotated[Text, Path(openapi_examples={"gemm": {"value": "gemm"}})],
     device: Annotated[Text | None, Query(description="By default, the only one with records.")] = None,
     triton: Annotated[Text | None, Query(description="The version by which `stale` is judged.")] = None,
 ) -> Response:
