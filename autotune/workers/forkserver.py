@@ -13,6 +13,7 @@ import pickle
 import signal
 import socket
 import sys
+import warnings
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -25,6 +26,8 @@ _PR_SET_PDEATHSIG = 1
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     children: set[int] = set()
+    # The GPU driver's library starts an idle thread, which makes Python warn at every fork.
+    warnings.filterwarnings("ignore", ".* is multi-threaded", DeprecationWarning)
     try:
         control.send(pickle.dumps(_import_libraries()))
         while True:

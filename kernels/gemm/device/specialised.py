@@ -44,6 +44,11 @@ def _advance(slot: gl.tensor, phase: gl.tensor, SLOTS: gl.constexpr) -> gl.tuple
 
 
 @gluon.jit
+def _before(slot: gl.tensor, SLOTS: gl.constexpr) -> gl.tensor:
+    return gl.where(slot == 0, SLOTS - 1, slot - 1)
+
+
+@gluon.jit
 def _announce(board: gl.tuple, turn: gl.tensor, place: gl.tuple) -> None:
     places, full, free = board
     slot = turn % _PLACES
@@ -135,7 +140,6 @@ def _multiply(
         row += HALF * half
         if row < end:
             acc = gl.zeros([half, V.block_n], gl.float32, layout)
-            previous = slot
             for at in range(0, k, V.block_k):
                 mbarrier.wait(full.index(slot), phase)
                 if V.b_unit == 1:
@@ -144,11 +148,10 @@ def _multiply(
                     b = b_ring.index(slot).reshape([V.block_n, V.block_k]).permute([1, 0])
                 pending = hopper.warpgroup_mma(a_ring.index(2 * slot + HALF), b, acc, is_async=True)
                 acc = hopper.warpgroup_mma_wait(1, [pending])
-                mbarrier.arrive(free.index(previous), pred=at > 0)
-                previous = slot
+                mbarrier.arrive(free.index(_before(slot, V.stages)), pred=at > 0)
                 slot, phase = _advance(slot, phase, V.stages)
             total = hopper.warpgroup_mma_wait(0, [acc])
-            mbarrier.arrive(free.index(previous))
+            mbarrier.arrive(free.index(_before(slot, V.stages)))
             _store(total, out_tma, staging, results, (group, row, column, end), n, 0, V)
         else:
             for _ in range(0, k, V.block_k):
