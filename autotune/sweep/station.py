@@ -71,7 +71,9 @@ class Station:
     def check(self, problem: Problem, configs: Sequence[Config], phase: Phase) -> list[Trial]:
         """Compiles and checks each configuration, in the order given. Stores nothing."""
         compiled = self.rig.compiled(self.lane, problem, configs)
-        trials = (self.lane.trial(problem, c) if isinstance(c, Config) else c for c in compiled)
+        trials = (
+            self.lane.trial(problem, c, self.rig.timeout_s) if isinstance(c, Config) else c for c in compiled
+        )
         by_config = {trial.config: dataclasses.replace(trial, phase=phase) for trial in trials}
         return [by_config[config] for config in configs]
 

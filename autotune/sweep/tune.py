@@ -147,7 +147,9 @@ class Sweep:
                 for ready in station.rig.compiled(station.lane, problem, configs):
                     best_us = min((t.latency_us or math.inf for t in latest.values()), default=math.inf)
                     trial = (
-                        station.lane.trial(problem, ready, best_us) if isinstance(ready, Config) else ready
+                        station.lane.trial(problem, ready, station.rig.timeout_s, best_us)
+                        if isinstance(ready, Config)
+                        else ready
                     )
                     station.record([trial])
                     strategy.observe(trial.config, trial.latency_us)

@@ -10,6 +10,7 @@ import faulthandler
 import gc
 import os
 import pickle
+import resource
 import signal
 import socket
 import sys
@@ -93,6 +94,7 @@ def _work(index: int | None, channel: int, log: int) -> NoReturn:
         os.dup2(log, 1)
         os.dup2(log, 2)
         faulthandler.disable()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected, and a dump takes gigabytes
         if index is None:
             os.nice(10)  # compiles must not delay the launches that are being timed
         connection = Connection(channel)

@@ -23,8 +23,8 @@ class Lane:
     device: Device
     environment: Environment
 
-    def __init__(self, server: ForkServer, index: int, timeout_s: float) -> None:
-        self.worker, self._timeout_s = Worker(server, index), timeout_s
+    def __init__(self, server: ForkServer, index: int) -> None:
+        self.worker = Worker(server, index)
         self._lock = threading.Lock()
         try:
             self.device, self.environment, card = self.worker.call(SETUP_TIMEOUT_S, "identify")
@@ -56,26 +56,30 @@ class Lane:
         with self._alone():
             return self._call(SETUP_TIMEOUT_S, "call_signature", problem)
 
-    def compile_jobs(self, problem: Problem, configs: Sequence[Config]) -> list[list[bytes]]:
+    def compile_jobs(
+        self, problem: Problem, configs: Sequence[Config], timeout_s: float
+    ) -> list[list[bytes]]:
         if self.device.simulated:
             return [[] for _ in configs]
         with self._alone():
             try:
-                return self._call(self._timeout_s, "compile_jobs", problem, configs)
+                return self._call(timeout_s, "compile_jobs", problem, configs)
             except WorkerLostError:  # a launcher itself is at fault, and its trial will show which
                 return [[] for _ in configs]
 
-    def trial(self, problem: Problem, config: Config, best_us: float | None = None) -> Trial:
+    def trial(
+        self, problem: Problem, config: Config, timeout_s: float, best_us: float | None = None
+    ) -> Trial:
         with self._alone():
             used = self.worker.trials > 0
-            trial = self._attempt(problem, config, best_us)
+            trial = self._attempt(problem, config, timeout_s, best_us)
             if trial.status is Status.CRASHED and used:  # an earlier trial may have damaged the worker
-                trial = self._attempt(problem, config, best_us)
-        return dataclasses.replace(trial, timeout_s=self._timeout_s)
+                trial = self._attempt(problem, config, timeout_s, best_us)
+        return dataclasses.replace(trial, timeout_s=timeout_s)
 
-    def _attempt(self, problem: Problem, config: Config, best_us: float | None) -> Trial:
+    def _attempt(self, problem: Problem, config: Config, timeout_s: float, best_us: float | None) -> Trial:
         try:
-            outcome: Outcome = self._call(self._timeout_s, "trial", problem, config, best_us)
+            outcome: Outcome = self._call(timeout_s, "trial", problem, config, best_us)
         except WorkerLostError as lost:
             return Trial(config, lost.status, detail=str(lost))
         self.worker.trials += 1
@@ -85,9 +89,7 @@ class Lane:
 
     def race(self, problem: Problem, configs: Sequence[Config], peers: bool, thorough: bool = False) -> Race:
         with self._alone():
-            return self._call(
-                max(SETUP_TIMEOUT_S, self._timeout_s), "race", problem, configs, peers, thorough
-            )
+            return self._call(SETUP_TIMEOUT_S, "race", problem, configs, peers, thorough)
 
     def release(self, problem: Problem) -> None:
         with self._lock:

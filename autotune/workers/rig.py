@@ -15,7 +15,7 @@ from tiletune.autotune.values.records import Device, Environment, Trial
 from tiletune.autotune.values.work import Loaded, Problem
 from tiletune.autotune.workers.compilers import Compilers
 from tiletune.autotune.workers.lane import SETUP_TIMEOUT_S, Lane
-from tiletune.autotune.workers.process import ForkServer, WorkerLostError
+from tiletune.autotune.workers.process import ForkServer, Worker, WorkerLostError
 
 DEFAULT_TIMEOUT_S = 60.0
 _MOST_INTERPRETERS = 4
@@ -49,7 +49,7 @@ class Rig:
         """One for each visible GPU or, with none, a few interpreters."""
         count = self._server.gpus or min(self._cores, _MOST_INTERPRETERS)
         with ThreadPoolExecutor(count) as threads:
-            return list(threads.map(lambda index: Lane(self._server, index, self.timeout_s), range(count)))
+            return list(threads.map(lambda index: Lane(self._server, index), range(count)))
 
     @property
     def devices(self) -> list[Device]:
@@ -63,6 +63,13 @@ class Rig:
         if target not in self._loaded:
             self._loaded[target] = self.prepare("describe", target)
         return self._loaded[target]
+
+    def forget(self) -> None:
+        """Between runs: ends the workers, so that the next run sees kernels' files as they are by then."""
+        self.compilers.cancel()
+        self._loaded.clear()
+        for worker in self._workers():
+            worker.stop()
 
     def load_all(self, place: str) -> list[Loaded]:
         """Every kernel that a file or module declares."""
@@ -91,7 +98,7 @@ class Rig:
         """Compiles on all cores. Yields each configuration when it is ready, or the trial of its failure."""
         waiting = {
             config: [self.compilers.submit(problem.target, job, self.timeout_s) for job in jobs]
-            for config, jobs in zip(configs, lane.compile_jobs(problem, configs), strict=True)
+            for config, jobs in zip(configs, lane.compile_jobs(problem, configs, self.timeout_s), strict=True)
         }
         finished = as_completed({future for futures in waiting.values() for future in futures})
         while waiting:
@@ -109,6 +116,9 @@ class Rig:
     def interrupt(self) -> None:
         """Calls off whatever the workers are doing. The rig can be used again."""
         self.compilers.cancel()
-        for worker in (*self.compilers.workers, *(lane.worker for lane in vars(self).get("lanes", ()))):
+        for worker in self._workers():
             with contextlib.suppress(OSError):  # it has just ended by itself
                 worker.abandon()
+
+    def _workers(self) -> list[Worker]:
+        return [*self.compilers.workers, *(lane.worker for lane in vars(self).get("lanes", ()))]
