@@ -1,0 +1,183 @@
+"""Validation catches what a change broke or slowed, and keeps what it did not."""
+
+import dataclasses
+from xml.etree import ElementTree
+
+import pytest
+
+from tiletune.autotune.store.store import Store
+from tiletune.autotune.sweep.verdicts import change, tuned_figure, verdict_for
+from tiletune.autotune.values.mappings import Config
+from tiletune.autotune.values.records import Device, Environment, Phase, Status, Trial, Winner
+
+STORE = "tl.store(out + places, result,"
+
+
+@pytest.fixture
+def shape(device):
+    """On a GPU, 256 MiB of traffic: long enough to be timed to a percent."""
+    return f"n={1 << 25 if device.type == 'cuda' else 3000}"
+
+
+@pytest.fixture
+def winner(desk, shape):
+    return desk.result("tune", desk.scale, shape)["best"]["config"]
+
+
+def break_blocks(desk, condition):
+    desk.edit(STORE, f"tl.store(out + places, result + (1.0 if {condition} else 0.0),")
+
+
+def copy_winner(desk, **changes):
+    """Stores the winner again, as if it had been measured on another device or under other software."""
+    with Store.open(desk.db) as store:
+        (tuned,) = store.standings().items[0].winners
+        study = dataclasses.replace(tuned.study, **changes)
+        store.open_study(study, tuned.workload)
+        store.record(study, [dataclasses.replace(tuned.trial, uid="0" * 32)])
+        store.note_device(study.device, study.environment)
+
+
+def test_with_nothing_changed_the_verdict_is_same(desk, shape, winner):
+    result = desk.result("validate")
+    assert (result["kernel"], result["config"], result["verdict"]) == ("scale", winner, "same")
+    assert (result["error"], result["replacement"]) == (0.0, None)
+    assert "1 same" in desk.run("validate", "scale").stdout
+    assert desk.json("best", "scale", shape)["config"] == winner
+
+
+def test_a_broken_winner_is_withdrawn_at_once_and_the_next_best_is_served(desk, shape, winner):
+    break_blocks(desk, f"BLOCK == {winner['block']}")
+    result = desk.result("validate", status=1)
+    assert result["verdict"] == "broken"
+    assert result["detail"].startswith("wrong: output:")
+    served = desk.json("best", "scale", shape)
+    assert served["config"] == result["replacement"] != winner
+    assert not served["stale"]
+    assert desk.result("validate")["config"] == served["config"]
+
+
+def test_where_everything_broke_nothing_is_served_and_the_next_validation_fails_too(desk, shape, winner):
+    break_blocks(desk, "BLOCK > 0")
+    assert "nothing is served in its place" in desk.run("validate", status=1).stdout
+    desk.run("best", "scale", shape, status=1)
+    desk.run("validate", status=1)
+
+
+def test_retune_searches_again_and_may_find_what_was_never_tried(desk, shape):
+    desk.run("tune", desk.scale, shape, "--set", "block=512")
+    break_blocks(desk, "BLOCK != 2048")
+    result = desk.result("validate", "--retune", status=1)
+    assert (result["verdict"], result["replacement"]["block"]) == ("broken", 2048)
+    assert desk.json("best", "scale", shape)["config"]["block"] == 2048
+    assert desk.result("validate")["verdict"] == "same"
+
+
+def test_a_winner_that_passes_under_a_new_version_stops_being_stale(desk, shape, winner):
+    desk.edit("tl.load(x + places, places < n) * factor", "factor * tl.load(x + places, places < n)")
+    with Store.open(desk.db) as store:
+        edited = desk.rig.load(desk.scale)
+        store.save_kernel(edited.schema, edited.version)
+    assert desk.json("best", "scale", shape)["stale"]
+    assert desk.result("validate")["verdict"] == "same"
+    served = desk.json("best", "scale", shape)
+    assert (served["config"], served["stale"]) == (winner, False)
+
+
+def test_a_winner_that_passes_under_a_new_triton_stops_being_stale(desk, shape, winner):
+    with Store.open(desk.db) as store:
+        (tuned,) = store.standings().items[0].winners
+    desk.db = desk.folder / "older.db"
+    older = dataclasses.replace(tuned.study, environment=Environment("3.1.0", "2.5.0"))
+    with Store.open(desk.db) as store:
+        store.save_kernel(desk.rig.load(desk.scale).schema, older.version)
+        store.note_device(older.device, older.environment)
+        store.open_study(older, tuned.workload)
+        store.record(older, [tuned.trial])
+    asked = "best", "scale", shape, "--triton", desk.rig.environment.triton
+    assert desk.json(*asked)["stale"]
+    assert desk.result("validate")["verdict"] == "same"
+    assert not desk.json(*asked)["stale"]
+
+
+def test_a_kernel_whose_file_is_gone_is_skipped_until_its_new_place_is_named(desk, shape, winner):
+    moved = desk.file.rename(desk.folder / "moved.py")
+    desk.rig.forget()
+    result = desk.result("validate", status=1)
+    assert result["verdict"] == "skipped"
+    assert "my.py: no such file" in result["detail"]
+    assert desk.json("best", "scale", shape)["config"] == winner
+    assert desk.result("validate", f"{moved}:scale")["verdict"] == "same"
+    assert desk.result("validate")["verdict"] == "same"
+
+
+def test_a_reference_that_now_raises_withdraws_nothing(desk, shape, winner):
+    desk.edit("factor: x * factor", "factor: x.no_such_method()")
+    result = desk.result("validate", status=1)
+    assert result["verdict"] == "skipped"
+    assert "`reference` of scale failed" in result["detail"]
+    assert desk.json("best", "scale", shape)["config"] == winner
+
+
+def test_the_junit_file_has_a_case_for_each_winner_and_another_devices_is_skipped(desk, winner):
+    copy_winner(desk, device=Device("Card <&> 9", "sm_99", 1))
+    report = desk.folder / "report.xml"
+
+    def outcomes(status):
+        desk.run("validate", "--junit", report, status=status)
+        suite = ElementTree.parse(report).getroot()
+        return [suite.get(count) for count in ("tests", "failures", "skipped")], suite
+
+    counts, suite = outcomes(0)
+    assert counts == ["2", "0", "1"]
+    assert "this machine has no Card <&> 9" in suite.find("testcase/skipped").get("message")
+    break_blocks(desk, f"BLOCK == {winner['block']}")
+    counts, suite = outcomes(1)
+    assert counts == ["2", "1", "1"]
+    assert "now served: block=" in suite.find("testcase/failure").get("message")
+
+
+def test_an_empty_database_is_a_negative_answer(desk):
+    assert "run `tiletune tune`" in desk.run("validate", status=1).stderr
+    assert desk.json("validate", status=1)["results"] == []
+
+
+@pytest.mark.gpu
+def test_a_kernel_made_15_percent_slower_is_slower_until_it_is_retuned(desk, winner):
+    desk.edit("PASSES = 1.0", "PASSES = 1.15")
+    for options in ((), (), ("--retune",)):
+        result = desk.result("validate", *options, status=1)
+        assert result["verdict"] == "slower"
+        assert 1.07 < result["ratio"] < 1.25
+    assert desk.result("validate")["verdict"] == "same"
+    desk.edit("PASSES = 1.15", "PASSES = 1.00 + 0")
+    assert desk.result("validate")["verdict"] == "faster"
+
+
+def timed(latency_us, yardstick_us=None, phase=Phase.FINAL):
+    return Trial(Config(block=1), Status.OK, phase, latency_us, yardstick_us=yardstick_us)
+
+
+@pytest.mark.parametrize(
+    ("latency_us", "yardstick_us", "verdict"),
+    [
+        (106, 50, "same"),
+        (94, 50, "same"),
+        (108, 50, "slower"),
+        (92, 50, "faster"),
+        (115, None, "slower"),
+        (115, 57.5, "same"),  # the whole card is slower
+        (85, 42.5, "same"),
+        (130, 55, "slower"),  # which explains only a part
+        (100, 40, "same"),  # a yardstick that moves alone accuses nobody
+        (100, 60, "same"),
+    ],
+)
+def test_the_verdict_allows_for_the_state_of_the_card(latency_us, yardstick_us, verdict):
+    assert verdict_for(change(timed(100, 50), timed(latency_us, yardstick_us))) == verdict
+
+
+def test_small_slowdowns_add_up_since_each_is_held_against_the_tuned_figure():
+    history = [timed(90, phase=Phase.SCREEN), timed(100), timed(105, phase=Phase.VALIDATION)]
+    before = tuned_figure(Winner(None, history[-1]), history)
+    assert verdict_for(change(before, timed(110))) == "slower"
