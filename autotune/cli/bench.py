@@ -11,9 +11,10 @@ from tiletune.autotune.cli.output import brief, notice, print_json, print_line, 
 from tiletune.autotune.cli.running import announce, entries_of, recorded_run, requests_of
 from tiletune.autotune.lookup.library import Library
 from tiletune.autotune.store.store import Store
-from tiletune.autotune.suites.entry import Entry
 from tiletune.autotune.sweep.bench import Benchmark, bench
-from tiletune.autotune.values.catalog import installed_targets
+from tiletune.autotune.sweep.station import Request
+from tiletune.autotune.sweep.validate import load_as_stored
+from tiletune.autotune.values.errors import InputError, KernelError
 from tiletune.autotune.workers.rig import Rig
 
 
@@ -28,7 +29,7 @@ def command(
     """Time the winner, the default and the baselines side by side. With no shape: all that are tuned here."""
     entries = entries_of(kernel, fields, suite) if kernel or suite else None
     with Rig(timeout) as rig, Store.open(db) as store:
-        requests = requests_of(rig, entries or _tuned_here(store, rig))
+        requests = requests_of(rig, entries) if entries else _tuned_here(store, rig)
         announce(rig)
         with recorded_run(store, "bench", {"kernel": kernel, "suite": suite}) as run:
             benchmarks = bench(store, rig, requests, run.id, run)
@@ -43,14 +44,18 @@ def command(
         raise typer.Exit(1)
 
 
-def _tuned_here(store: Store, rig: Rig) -> list[Entry]:
-    targets = {name: kernel.schema.target for name, kernel in store.kernels().items()} | installed_targets()
-    winners = Library(store).served(rig.devices[0], rig.environment)
-    return [
-        Entry(targets[w.study.kernel], dict(w.study.shape), w.workload.name, "")
-        for w in winners
-        if targets[w.study.kernel]
-    ]
+def _tuned_here(store: Store, rig: Rig) -> list[Request]:
+    """A kernel that can no longer be loaded is left out, with a notice."""
+    library, requests = Library(store), {}
+    for winner in (winner for device in rig.devices for winner in library.served(device, rig.environment)):
+        study = winner.study
+        try:
+            kernel = load_as_stored(store, rig, study.kernel)
+            request = Request(kernel, kernel.schema.parse(study.shape), winner.workload.name)
+            requests[study.kernel, study.shape] = request
+        except (InputError, KernelError) as error:
+            notice(f"{study.kernel} {brief(study.shape)} is left out: {error}")
+    return list(requests.values())
 
 
 def _show(benchmarks: Sequence[Benchmark]) -> None:
@@ -76,6 +81,7 @@ def _rows(benchmark: Benchmark) -> Iterator[list[Any]]:
         else:
             ratio = figures.times(figures.gain(timed.latency_us, ours.latency_us))
             speed = "" if name == "empty" else figures.rate(benchmark.workload, timed.latency_us)
+            speed = "simulated" if benchmark.study.device.simulated else speed
             limit = f"{share:.0%}" if share and name == role else ""
             yield [label, name, figures.micros(timed.latency_us), f"{timed.spread:.1%}", ratio, speed, limit]
         label = ""

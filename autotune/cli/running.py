@@ -34,10 +34,12 @@ def entries_of(kernel: str | None, fields: list[str] | None, suite: str | None) 
 
 def requests_of(rig: Rig, entries: Sequence[Entry]) -> list[Request]:
     """Every row is read before any is tuned."""
-    requests = []
+    requests, versions = [], dict[str, str]()
     for entry in entries:
         try:
             kernel = rig.load(entry.kernel)
+            if versions.setdefault(kernel.schema.name, kernel.version) != kernel.version:
+                raise InputError(f"two different kernels are called {kernel.schema.name}; give one a name=")
             requests.append(Request(kernel, kernel.schema.parse(entry.fields_of(kernel.schema)), entry.name))
         except InputError as error:
             raise InputError(f"{entry.place}: {error}" if entry.place else str(error)) from None

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tiletune.autotune.sweep.tune import Result
 
 _REASONS_SHOWN = 6
+_TOKENS = "1,32,512"
 
 
 def command(
@@ -26,7 +27,7 @@ def command(
     fields: Fields = None,
     suite: Suite = None,
     model: Annotated[str | None, typer.Option(help="A Hugging Face config.json, or its folder.")] = None,
-    tokens: Annotated[str, typer.Option(help="Token counts, for --model.")] = "1,32,512",
+    tokens: Annotated[str, typer.Option(help="Token counts, for --model.")] = _TOKENS,
     tp: Annotated[int, typer.Option(min=1, help="Tensor-parallel size, for --model.")] = 1,
     ep: Annotated[int, typer.Option(min=1, help="Expert-parallel size, for --model.")] = 1,
     dry_run: Annotated[
@@ -57,6 +58,8 @@ def command(
             raise unknown("strategy", strategy, STRATEGIES)
         if model and (kernel or suite):
             raise InputError("--model makes its own suite: give it without KERNEL and --suite")
+        if not model and (tokens, tp, ep) != (_TOKENS, 1, 1):
+            raise InputError("--tokens, --tp and --ep go with --model")
         counts = Field("--tokens", "ints", minimum=1).parse(tokens)
         entries = model_suite(model, counts, tp, ep) if model else entries_of(kernel, fields, suite)
         if dry_run:

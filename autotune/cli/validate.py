@@ -57,9 +57,7 @@ def command(
     if junit:
         _write_junit(junit, validations)
     if counts[Verdict.SKIPPED] == len(validations):
-        notice(
-            "No winner could be run here." if validations else "Nothing is stored yet: run `tiletune tune`."
-        )
+        notice("No winner could be run here." if validations else "No winner is stored: run `tiletune tune`.")
         raise typer.Exit(1)
     if any(counts[verdict] for verdict in _REGRESSIONS):
         raise typer.Exit(1)

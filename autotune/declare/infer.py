@@ -42,14 +42,17 @@ def infer_schema(
         nearest = [f.name for f in fields if f.kind in ("int", "any")]
     for field_name in set(nearest) - {f.name for f in fields}:
         raise unknown(f"field in nearest= of {name}:", field_name, (f.name for f in fields))
-    knobs = {knob: tuple(dict.fromkeys(values)) for knob, values in space.items()}
-    for knob, values in knobs.items():
-        if not values or not all(v is None or kind_of(v) != "any" for v in values):
-            raise InputError(
-                f"{name}: knob {knob} needs one or more numbers, booleans or strings as its values"
-            )
+    knobs = {knob: _values(name, knob, values) for knob, values in space.items()}
     expression = _expression(where) if where else "True"
     return Schema(name, fields, knobs, tuple(nearest), _target(launch), expression, where)
+
+
+def _values(kernel: str, knob: str, given: Any) -> tuple[Any, ...]:
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else ()
+    values = [tuple(value) if isinstance(value, list) else value for value in listed]
+    if not values or not all(value is None or kind_of(value) != "any" for value in values):
+        raise InputError(f"{kernel}: knob {knob} needs a list of one or more numbers, booleans or strings")
+    return tuple(dict.fromkeys(values))
 
 
 def _field(parameter: inspect.Parameter) -> Field:

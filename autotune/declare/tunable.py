@@ -118,11 +118,12 @@ class Tunable:
 
     def of_shape(self, function: Callable[..., Any], shape: Shape, **extras: Any) -> Any:
         """Calls an option that takes either the shape, or some of its fields by name, and any `extras`."""
-        offered = self.arguments(shape) | extras
+        offered = dict.fromkeys(f.name for f in self.schema.fields) | self.arguments(shape) | extras
         parameters = inspect.signature(function).parameters
         if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
             return function(**self.arguments(shape))
-        return function(**{name: offered.get(name, shape) for name in parameters})
+        wanted = [n for n, p in parameters.items() if p.default is p.empty or n in shape or n in extras]
+        return function(**{name: offered.get(name, shape) for name in wanted})
 
     def call_signature(self, args: Sequence[Any], kwargs: Knobs) -> str:
         return signature_text(self._signature(args, kwargs))

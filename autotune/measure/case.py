@@ -1,9 +1,11 @@
 """One shape's seeded inputs and expected results, against which configurations are checked."""
 
 import contextlib
+import random
 from collections.abc import Iterator
 from typing import Any
 
+import numpy
 import torch
 from torch.utils import _pytree as pytree
 
@@ -41,13 +43,15 @@ def users_code(kernel: Tunable, part: str, shape: Shape) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
+def _as_reference() -> Iterator[None]:
+    """No TF32, and with autograd, which the reference of a backward kernel needs."""
     settings: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
     before = [setting.fp32_precision for setting in settings]
     for setting in settings:
         setting.fp32_precision = "ieee"
     try:
-        yield
+        with torch.enable_grad():
+            yield
     finally:
         for setting, precision in zip(settings, before, strict=True):
             setting.fp32_precision = precision
@@ -58,11 +62,17 @@ def _outputs(result: Any) -> list[Any]:
     return [torch.tensor(leaf) if isinstance(leaf, int | float) else leaf for leaf in leaves]
 
 
+def _sizes(outputs: list[Any]) -> list[Any]:
+    return [getattr(output, "shape", None) for output in outputs]
+
+
 class Case:
     def __init__(self, kernel: Tunable, shape: Shape, device: torch.device, seed: int) -> None:
         self.kernel, self._shape, self._device = kernel, shape, device
+        random.seed(seed)
+        numpy.random.seed(seed)
         torch.manual_seed(seed)
-        with users_code(kernel, "inputs", shape), Poisoning(device, guard=False):
+        with users_code(kernel, "inputs", shape), Poisoning(device, guard=False), torch.enable_grad():
             made = Arguments.of(kernel.inputs(device, **kernel.arguments(shape)))
         self._check_key(made)
         self._names = made.names(kernel.launch)
@@ -85,9 +95,12 @@ class Case:
 
     def _expect(self, made: Arguments) -> None:
         plain, (precise, precise_outputs) = made.copy(), self._precise_reference(made)
-        with users_code(self.kernel, "reference", self._shape), _without_tf32():
+        with users_code(self.kernel, "reference", self._shape), _as_reference():
             plain_outputs = _outputs(plain.call(self.kernel.reference))
-        if precise is None:
+            if odd := [type(o).__name__ for o in plain_outputs if not isinstance(o, torch.Tensor)]:
+                raise TypeError(f"it returns {odd[0]}, and only tensors and numbers can be compared")
+        # A reference that reads its inputs' bits, say, does something else in higher precision.
+        if precise is None or _sizes(precise_outputs) != _sizes(plain_outputs):
             precise, precise_outputs = plain, plain_outputs
         with users_code(self.kernel, "tolerance", self._shape):
             given = self.kernel.tolerance
@@ -110,7 +123,7 @@ class Case:
         """None where the reference works only at the inputs' own dtype."""
         precise = made.widened()
         try:
-            with _without_tf32():
+            with _as_reference():
                 return precise, _outputs(precise.call(self.kernel.reference))
         except Exception as error:
             if is_out_of_memory(error):
@@ -168,5 +181,5 @@ class Case:
                     raise OutOfBoundsError(f"wrote out of bounds, {side} of {self._names[i]}")
             count = int((bits(buffer) != bits(pristine)).sum())
             raise MismatchError(
-                f"changed {count} elements of the input {self._names[i]} that the reference leaves"
+                f"changed the input {self._names[i]}, which the reference leaves, in {count} of its elements"
             )

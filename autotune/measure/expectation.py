@@ -1,6 +1,7 @@
 """What one output should be, and how far from it an element may lie."""
 
 import math
+import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -49,15 +50,8 @@ class Expectation:
             squares += float(torch.linalg.vector_norm(truth.nan_to_num(0, 0, 0), dtype=torch.float64)) ** 2
         limits = torch.finfo(low.dtype)
         self._rms = max(math.sqrt(squares / max(low.numel(), 1)), limits.tiny)
-        self._of_scale, self._rtol, self._atol = 0.0, 0.0, 0.0
-        if tolerance is None:
-            self._of_scale = self._derive_bound(low, limits)
-        elif isinstance(tolerance, Mapping):
-            self._rtol, self._atol = tolerance.get("rtol", 0.0), tolerance.get("atol", 0.0)
-        elif isinstance(tolerance, tuple | list):
-            self._rtol, self._atol = tolerance
-        else:
-            self._of_scale = float(tolerance)
+        bounds = (self._derive_bound(low, limits), 0.0, 0.0) if tolerance is None else _bounds(tolerance)
+        self._of_scale, self._rtol, self._atol = bounds
 
     def _derive_bound(self, low: torch.Tensor, limits: torch.finfo) -> float:
         own = max((float(self._errors(*pair)[1].max()) for pair in self._chunks(low)), default=0.0)
@@ -118,6 +112,21 @@ class Expectation:
             f"{self.name}: {count} of {bad.numel()} elements are {kind}; "
             f"the first is {place}: got {value:.7g}, expected {truth:.7g}"
         )
+
+
+def _bounds(tolerance: Any) -> tuple[float, ...]:
+    """The error allowed as a share of the scale, then rtol and atol."""
+    bounds = (tolerance, 0.0, 0.0)
+    if isinstance(tolerance, Mapping) and tolerance.keys() <= {"rtol", "atol"}:
+        bounds = (0.0, tolerance.get("rtol", 0.0), tolerance.get("atol", 0.0))
+    elif isinstance(tolerance, tuple | list) and len(tolerance) == 2:
+        bounds = (0.0, *tolerance)
+    if not all(isinstance(bound, numbers.Real) and 0 <= float(bound) < math.inf for bound in bounds):
+        raise KernelError(
+            "tolerance must be a number, (rtol, atol) or a mapping with those keys, "
+            f"finite and not negative; got {tolerance!r}"
+        )
+    return tuple(map(float, bounds))
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,10 @@ from torch.overrides import TorchFunctionMode
 
 GUARD_BYTES = 65_536
 _PATTERN = 0xA5
-_EMPTY = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
+_EMPTY = {
+    *(torch.empty, torch.empty_like, torch.empty_strided, torch.empty_permuted),
+    *(torch.Tensor.new_empty, torch.Tensor.new_empty_strided),
+}
 _FILLED = {
     *(
         torch.zeros,

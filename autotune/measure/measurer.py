@@ -56,8 +56,13 @@ class Measurer:
         card = str(torch.cuda.get_device_properties(self._device).uuid) if self._on_gpu else ""
         return runtime.describe(self._device), runtime.environment(), card
 
-    def prepare(self, problem: Problem) -> None:
-        """Makes the inputs and the reference's results, unless they are still at hand."""
+    def prepare(self, problem: Problem) -> str:
+        """Makes the inputs and the reference's results, unless they are at hand. Returns the version."""
+        version = load(problem.target).version
+        self._keep_case(problem)
+        return version
+
+    def _keep_case(self, problem: Problem) -> None:
         if problem in self._cases:
             self._cases[problem] = self._cases.pop(problem)
             return
@@ -170,9 +175,11 @@ class Measurer:
             if isinstance(baseline, Prepared) and baseline.slow and not (slow_too and self._on_gpu):
                 continue
             try:
-                prepared = isinstance(baseline, Prepared)
-                call = case.arguments.call(baseline.prepare) if prepared else None  # type: ignore[union-attr]
-                if call := call if prepared else functools.partial(case.arguments.call, baseline):
+                if isinstance(baseline, Prepared):
+                    call = case.arguments.call(baseline.prepare)
+                else:
+                    call = functools.partial(case.arguments.call, baseline)
+                if call:
                     call()
                     calls[name] = call
             except Exception:  # a peer may refuse what the kernel takes

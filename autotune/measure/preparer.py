@@ -10,6 +10,8 @@ from tiletune.autotune.declare.space import candidates
 from tiletune.autotune.measure.case import users_code
 from tiletune.autotune.measure.compiling import compile_job
 from tiletune.autotune.measure.failures import reason
+from tiletune.autotune.values.catalog import builtin_schemas, installed_targets
+from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device, Workload
 from tiletune.autotune.values.schema import Schema
@@ -21,9 +23,12 @@ class Preparer:
 
     def describe(self, target: str) -> Loaded:
         kernel = load(target)
-        place, colon, name = target.rpartition(":")
+        builtin = builtin_schemas().get(kernel.schema.name)
+        if builtin and builtin.target != kernel.schema.target:
+            raise InputError(f"{target}: {builtin.name} is a built-in kernel's name; give tunable a name=")
+        place, _, name = installed_targets().get(target, target).rpartition(":")
         # A kernel made by a factory is found again only by the name that it was asked for.
-        if colon and declared_in(place).get(kernel.launch.__name__) is not kernel:
+        if not builtin and declared_in(place).get(kernel.launch.__name__) is not kernel:
             home = f"{Path(place).resolve() if place.endswith('.py') else place}:{name}"
         else:
             home = kernel.schema.target
@@ -54,9 +59,11 @@ class Preparer:
         kernel = load(target)
         return kernel.complete({k: v for k, v in config.items() if k in kernel.schema.space}, shape, device)
 
-    def compile(self, target: str, job: bytes) -> str | None:
-        """Returns the reason, where the compiler refuses."""
+    def load(self, target: str) -> None:
         load(target)
+
+    def compile(self, job: bytes) -> str | None:
+        """Returns the reason, where the compiler refuses. The job's kernel must have been loaded."""
         try:
             compile_job(job)
         except Exception as error:

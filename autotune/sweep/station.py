@@ -85,14 +85,14 @@ class Station:
         if not passed:
             return list(checked), Race({})
         try:
-            race = self.lane.race(problem, passed, peers=True, thorough=thorough)
+            race = self.lane.race(problem, passed, self.rig.timeout_s, peers=True, thorough=thorough)
         except WorkerLostError:  # a baseline or a configuration fails now and then: find out which
             return [self._race_alone(problem, trial) if trial.ok else trial for trial in checked], Race({})
         return [_timed(trial, race) if trial.ok else trial for trial in checked], race
 
     def _race_alone(self, problem: Problem, trial: Trial) -> Trial:
         try:
-            return _timed(trial, self.lane.race(problem, [trial.config], peers=False))
+            return _timed(trial, self.lane.race(problem, [trial.config], self.rig.timeout_s, peers=False))
         except WorkerLostError as lost:
             return Trial(trial.config, lost.status, trial.phase, detail=f"when run again and again: {lost}")
 

@@ -32,7 +32,7 @@ def validate(
     load: Callable[[str], Loaded] | None = None,
 ) -> list[Validation]:
     """Runs each winner again, on fresh inputs, and stores a verdict. `load` finds a kernel by its name."""
-    find = load or (lambda name: _load_as_stored(store, rig, name))
+    find = load or (lambda name: load_as_stored(store, rig, name))
     sweep = Sweep(Options(again=True))
 
     def judge(winner: Winner, report: Report) -> Validation:
@@ -43,8 +43,7 @@ def validate(
         with Station.open(store, rig, winner.study.device, request, run) as station:
             validation = _validate(station, winner)
             if retune and validation.verdict in (Verdict.SLOWER, Verdict.BROKEN):
-                best = sweep.tune_shape(station, report).best
-                return dataclasses.replace(validation, replacement=best.config if best else None)
+                return _retuned(sweep, station, report, validation)
             return validation
 
     def work(winner: Winner, report: Report) -> Validation:
@@ -60,11 +59,22 @@ def validate(
     return for_each(rig, winners, work, observer)
 
 
-def _load_as_stored(store: Store, rig: Rig, name: str) -> Loaded:
+def _retuned(sweep: Sweep, station: Station, report: Report, validation: Validation) -> Validation:
+    try:
+        best = sweep.tune_shape(station, report).best
+    except (InputError, KernelError) as error:  # the verdict stands, though no search can be made
+        return dataclasses.replace(validation, detail=f"{validation.detail}; not retuned: {error}")
+    return dataclasses.replace(validation, replacement=best.config if best else None)
+
+
+def load_as_stored(store: Store, rig: Rig, name: str) -> Loaded:
     target = name if name in installed_targets() else store.kernels()[name].schema.target
     if not target:
-        raise KernelError(f"{name} was not tuned from a file here; name it as file.py:{name} to validate it")
-    return rig.load(target)
+        raise KernelError(f"no file is stored for {name}: if it is a tunable, name it as file.py:{name}")
+    kernel = rig.load(target)
+    if kernel.schema.name != name:
+        raise KernelError(f"{target} is now called {kernel.schema.name}")
+    return kernel
 
 
 def _validate(station: Station, winner: Winner) -> Validation:

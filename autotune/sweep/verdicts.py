@@ -18,7 +18,7 @@ def tuned_figure(winner: Winner, history: Sequence[Trial]) -> Trial:
 def change(before: Trial, after: Trial) -> float:
     """Latency now over latency then, less what the yardstick shows to be the card's own state.
 
-    The yardstick can only excuse a change, never make one: it leans on the clocks more or less than the kernel.
+    The yardstick can only excuse a change, never make one: the clocks move it and the kernel unequally.
     """
     ratio = (after.latency_us or 1.0) / (before.latency_us or 1.0)
     if not before.yardstick_us or not after.yardstick_us:

@@ -1,12 +1,14 @@
 """A worker on every core, for compiling and the other work that needs no device."""
 
+import contextlib
 import queue
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from tiletune.autotune.values.records import Status
-from tiletune.autotune.workers.process import ForkServer, Worker, WorkerLostError
+from tiletune.autotune.workers.process import SETUP_TIMEOUT_S, ForkServer, Worker, WorkerLostError
 
 Failure = tuple[Status, str]
 
@@ -23,12 +25,17 @@ class Compilers:
         self._jobs: dict[bytes, Future[Failure | None]] = {}
         self._lock = threading.Lock()
 
-    def call(self, timeout_s: float, method: str, *arguments: Any) -> Any:
+    @contextlib.contextmanager
+    def _worker(self) -> Iterator[Worker]:
         worker = self._idle.get()
         try:
-            return worker.call(timeout_s, method, *arguments)
+            yield worker
         finally:
             self._idle.put(worker)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        with self._worker() as worker:
+            return worker.call(SETUP_TIMEOUT_S, method, *arguments)
 
     def submit(self, target: str, job: bytes, timeout_s: float) -> Future[Failure | None]:
         """Shapes that specialise alike send the same job, and share its compile."""
@@ -39,7 +46,9 @@ class Compilers:
 
     def _compile(self, target: str, job: bytes, timeout_s: float) -> Failure | None:
         try:
-            reason = self.call(timeout_s, "compile", target, job)
+            with self._worker() as worker:
+                worker.call(SETUP_TIMEOUT_S, "load", target)  # a slow import is no configuration's fault
+                reason = worker.call(timeout_s, "compile", job)
         except WorkerLostError as lost:
             return lost.status, f"while compiling: {lost}"
         return (Status.UNFIT, reason) if reason else None

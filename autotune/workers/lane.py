@@ -12,11 +12,9 @@ from typing import Any
 
 from tiletune.autotune.values.errors import KernelError, TiletuneError
 from tiletune.autotune.values.mappings import Config
-from tiletune.autotune.values.records import Device, Environment, Status, Trial
+from tiletune.autotune.values.records import Device, Environment, Limits, Status, Trial
 from tiletune.autotune.values.work import Outcome, Problem, Race
-from tiletune.autotune.workers.process import ForkServer, Worker, WorkerLostError
-
-SETUP_TIMEOUT_S = 600.0
+from tiletune.autotune.workers.process import SETUP_TIMEOUT_S, ForkServer, Worker, WorkerLostError
 
 
 class Lane:
@@ -25,6 +23,7 @@ class Lane:
 
     def __init__(self, server: ForkServer, index: int) -> None:
         self.worker = Worker(server, index)
+        self.versions: dict[str, str] = {}
         self._lock = threading.Lock()
         try:
             self.device, self.environment, card = self.worker.call(SETUP_TIMEOUT_S, "identify")
@@ -47,9 +46,12 @@ class Lane:
 
     def _call(self, timeout_s: float, method: str, problem: Problem, *arguments: Any) -> Any:
         try:
-            self.worker.call(SETUP_TIMEOUT_S, "prepare", problem)
+            version = self.worker.call(SETUP_TIMEOUT_S, "prepare", problem)
         except WorkerLostError as lost:
             raise KernelError(f"`inputs` or `reference` failed for {problem.shape}: {lost}") from None
+        # A worker that replaces a lost one imports the kernel again, and must not measure other code.
+        if self.versions.setdefault(problem.target, version) != version:
+            raise KernelError(f"{problem.target} was changed during the run: start it again")
         return self.worker.call(timeout_s, method, problem, *arguments)
 
     def call_signature(self, problem: Problem) -> str | None:
@@ -87,14 +89,21 @@ class Lane:
             self.worker.stop()
         return outcome.trial
 
-    def race(self, problem: Problem, configs: Sequence[Config], peers: bool, thorough: bool = False) -> Race:
+    def race(
+        self,
+        problem: Problem,
+        configs: Sequence[Config],
+        timeout_s: float,
+        peers: bool,
+        thorough: bool = False,
+    ) -> Race:
         with self._alone():
-            return self._call(SETUP_TIMEOUT_S, "race", problem, configs, peers, thorough)
+            return self._call(max(SETUP_TIMEOUT_S, timeout_s), "race", problem, configs, peers, thorough)
 
     def release(self, problem: Problem) -> None:
         with self._lock:
             self.worker.call(SETUP_TIMEOUT_S, "release", problem)
 
-    def limits(self) -> Any:
+    def limits(self) -> Limits | None:
         with self._alone():
             return self.worker.call(SETUP_TIMEOUT_S, "limits")

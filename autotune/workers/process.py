@@ -17,6 +17,7 @@ from tiletune.autotune.values.errors import TiletuneError
 from tiletune.autotune.values.records import Status
 from tiletune.autotune.workers.forkserver import MESSAGE_BYTES
 
+SETUP_TIMEOUT_S = 600.0
 _LOG_TAIL_BYTES = 2000
 
 

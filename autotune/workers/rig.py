@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, Self
 
-from tiletune.autotune.values.errors import KernelError
+from tiletune.autotune.values.errors import InputError, KernelError
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Device, Environment, Trial
 from tiletune.autotune.values.work import Loaded, Problem
 from tiletune.autotune.workers.compilers import Compilers
-from tiletune.autotune.workers.lane import SETUP_TIMEOUT_S, Lane
-from tiletune.autotune.workers.process import ForkServer, Worker, WorkerLostError
+from tiletune.autotune.workers.lane import Lane
+from tiletune.autotune.workers.process import ForkServer, WorkerLostError
 
 DEFAULT_TIMEOUT_S = 60.0
 _MOST_INTERPRETERS = 4
@@ -26,6 +26,8 @@ class Rig:
     """Returns at once, while torch and Triton are imported in the background."""
 
     def __init__(self, timeout_s: float | None = None) -> None:
+        if timeout_s is not None and not timeout_s > 0:
+            raise InputError(f"--timeout must be a positive number of seconds, not {timeout_s}")
         self.timeout_s = timeout_s or DEFAULT_TIMEOUT_S
         self._server = ForkServer()
         self._cores = len(os.sched_getaffinity(0))
@@ -64,13 +66,6 @@ class Rig:
             self._loaded[target] = self.prepare("describe", target)
         return self._loaded[target]
 
-    def forget(self) -> None:
-        """Between runs: ends the workers, so that the next run sees kernels' files as they are by then."""
-        self.compilers.cancel()
-        self._loaded.clear()
-        for worker in self._workers():
-            worker.stop()
-
     def load_all(self, place: str) -> list[Loaded]:
         """Every kernel that a file or module declares."""
         return [self.load(target) for target in self.prepare("targets_in", place)]
@@ -78,7 +73,7 @@ class Rig:
     def prepare(self, method: str, target: str, *arguments: Any) -> Any:
         """Calls a method of measure.preparer.Preparer."""
         try:
-            return self.compilers.call(SETUP_TIMEOUT_S, method, target, *arguments)
+            return self.compilers.call(method, target, *arguments)
         except WorkerLostError as lost:
             raise KernelError(f"{target} could not be loaded: {lost}") from None
 
@@ -114,11 +109,12 @@ class Rig:
                 )
 
     def interrupt(self) -> None:
-        """Calls off whatever the workers are doing. The rig can be used again."""
+        """Calls off whatever the workers are doing. The rig can be used again, and imports kernels afresh."""
         self.compilers.cancel()
-        for worker in self._workers():
+        self._loaded.clear()
+        lanes = vars(self).get("lanes", ())
+        for lane in lanes:
+            lane.versions.clear()
+        for worker in (*self.compilers.workers, *(lane.worker for lane in lanes)):
             with contextlib.suppress(OSError):  # it has just ended by itself
                 worker.abandon()
-
-    def _workers(self) -> list[Worker]:
-        return [*self.compilers.workers, *(lane.worker for lane in vars(self).get("lanes", ()))]

@@ -60,7 +60,7 @@ class Desk:
         text = self.file.read_text()
         assert old in text
         self.file.write_text(text.replace(old, new))
-        self.rig.forget()
+        self.rig.interrupt()
 
     def run(self, command, *args, status=0):
         argv = ["tiletune", command, *map(str, args), *([] if "--db" in args else ["--db", str(self.db)])]

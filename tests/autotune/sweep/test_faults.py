@@ -46,7 +46,7 @@ def trials_of(sweep, fault):
         ("nothing_written", "wrong", "1280 of 1280 elements are NaN, so unwritten"),
         ("past_the_end", "wrong", r"out of bounds: 1024 bytes past the end .* \[40, 32\]"),
         ("before_the_start", "wrong", "out of bounds, before the start of a"),
-        ("input_changed", "wrong", "changed 1 elements? of the input a"),
+        ("input_changed", "wrong", "changed the input a, which the reference leaves, in 1 of"),
         ("compile_error", "unfit", "power of 2"),
         on_gpu("compile_error", "unfit", r"does not compile: .* at `acc \+= tl.sum"),
         on_gpu("shared_memory", "unfit", r"shared memory, Required: \d+, Hardware limit: \d+"),

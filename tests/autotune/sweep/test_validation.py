@@ -102,7 +102,7 @@ def test_a_winner_that_passes_under_a_new_triton_stops_being_stale(desk, shape, 
 
 def test_a_kernel_whose_file_is_gone_is_skipped_until_its_new_place_is_named(desk, shape, winner):
     moved = desk.file.rename(desk.folder / "moved.py")
-    desk.rig.forget()
+    desk.rig.interrupt()
     result = desk.result("validate", status=1)
     assert result["verdict"] == "skipped"
     assert "my.py: no such file" in result["detail"]
