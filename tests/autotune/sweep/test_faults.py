@@ -21,8 +21,9 @@ def on_gpu(*case):
 def sweep(rig, tmp_path_factory, device):
     """What one run over every fault printed, and the last trial of each."""
     desk = Desk(rig, tmp_path_factory.mktemp("faults"))
-    faults = ",".join(faulty.FAULTS + (faulty.GPU_FAULTS if device.type == "cuda" else []))
-    options = "--strategy", "exhaustive", "--timeout", 6, "--set", f"fault={faults}"
+    # The limit must leave room for a cold compile, which the interpreter does not make.
+    faults, limit_s = (faulty.FAULTS + faulty.GPU_FAULTS, 6) if device.type == "cuda" else (faulty.FAULTS, 3)
+    options = "--strategy", "exhaustive", "--timeout", limit_s, "--set", f"fault={','.join(faults)}"
     done = tiletune("tune", *RELU_MM, *options, "--json", "--db", desk.db)
     return done, desk.trials("relu_mm")
 
@@ -54,7 +55,7 @@ def trials_of(sweep, fault):
         on_gpu("abort", "crashed", "^while compiling"),
         ("illegal_access", "crashed", "SIGSEGV|illegal memory access"),
         on_gpu("illegal_access", "crashed", "illegal memory access"),
-        ("hang", "timeout", "^no result within 6 s"),
+        ("hang", "timeout", "^no result within [36] s"),
         on_gpu("compiler_hang", "timeout", "^while compiling: no result within 6 s"),
     ],
 )
