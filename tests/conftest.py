@@ -18,6 +18,27 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    return report if item.get_closest_marker("gpu") else _without_skips(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _without_skips((yield))
+
+
+def _without_skips(report):
+    """CI installs all that tests need, so there a skip would hide a missing step."""
+    if report.skipped and os.environ.get("TILETUNE_TEST_NO_SKIPS") and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = (
+            "failed",
+            f"{report.longrepr[-1]}, but TILETUNE_TEST_NO_SKIPS is set",
+        )
+    return report
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_data_folder(tmp_path_factory):
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
