@@ -70,7 +70,7 @@ def _merge_shape(connection: sa.Connection, records: Iterable[StudyRecord]) -> M
         ids, new_device = studies.add(connection, record.study)
         studies.lock(connection, ids.shape)
         changed |= studies.describe(connection, ids.study, record.workload, overwrite=False) or new_device
-        _merge_baselines(connection, ids.study, record)
+        changed |= _merge_baselines(connection, ids.study, record)
         for search in record.searches:
             studies.finish_search(connection, ids.study, search)
         added = trials.append(connection, ids.study, record.study.kernel, record.trials, None)
@@ -84,12 +84,14 @@ def _merge_shape(connection: sa.Connection, records: Iterable[StudyRecord]) -> M
     return Merged(len(new), len(crowned))
 
 
-def _merge_baselines(connection: sa.Connection, study_id: int, record: StudyRecord) -> None:
+def _merge_baselines(connection: sa.Connection, study_id: int, record: StudyRecord) -> bool:
+    """Whether any of theirs was taken."""
     found = connection.execute(sa.select(t.baselines).filter_by(study_id=study_id))
     ours: dict[str, datetime] = {row.name: row.measured_at for row in found}
-    for name, theirs in record.baselines.items():
-        if name not in ours or theirs.measured_at > ours[name]:
-            baselines.record(connection, study_id, {name: theirs.timing}, theirs.measured_at, None)
+    later = {n: b for n, b in record.baselines.items() if n not in ours or b.measured_at > ours[n]}
+    for name, theirs in later.items():
+        baselines.record(connection, study_id, {name: theirs.timing}, theirs.measured_at, None)
+    return bool(later)
 
 
 def _adopt_winner(

@@ -6,6 +6,7 @@ import pytest
 
 from support.made_up import GPU, NEW, OLD, SCHEMA, config, failed, passed, study, winning_block
 from tiletune.autotune.store.stored import Merged, StoredKernel
+from tiletune.autotune.values.records import Timing
 
 
 @pytest.mark.parametrize(("everything", "trials"), [(False, 4), (True, 9)])
@@ -20,6 +21,15 @@ def test_an_import_brings_all_that_was_exported_and_a_second_changes_nothing(
     assert store.snapshot(everything=True) == snapshot
     assert store.standings().items == tuned.standings().items
     assert store.search_finished(study(), "search") == everything
+
+
+def test_an_import_that_brings_only_a_baseline_is_seen_by_readers(tuned, store):
+    store.merge(tuned.snapshot())
+    seen = store.revision()
+    tuned.record_baselines(study(), {"torch": Timing(30.0)})
+    assert store.merge(tuned.snapshot()) == Merged(0, 0)
+    assert store.baselines(study())["torch"].latency_us == 30.0
+    assert [standing.shape for standing in store.standings(since=seen).items] == [study().shape]
 
 
 def test_a_newer_winner_displaces_an_older_and_never_the_reverse(source, store):
