@@ -2,15 +2,12 @@
 
 from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from tiletune.autotune.exchange.document import from_document, read_file, to_document
+from tiletune.autotune.exchange.document import from_document, read_file
 from tiletune.autotune.store.stored import Snapshot, Standing, StoredDevice, StoredKernel, StudyRecord
 from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.records import Device, Winner
-
-if TYPE_CHECKING:  # reading winners needs no SQLAlchemy
-    from tiletune.autotune.store.store import Store
 
 
 class Winners(NamedTuple):
@@ -19,10 +16,6 @@ class Winners(NamedTuple):
     kernels: dict[str, StoredKernel]
     devices: list[StoredDevice]
     standings: list[Standing]
-
-
-def dump_winners(store: "Store", kernel: str | None = None, device: str | None = None) -> dict[str, Any]:
-    return to_document(store.snapshot(kernel, device))
 
 
 def load_winners(document: Any) -> Winners:

@@ -3,6 +3,7 @@
 import itertools
 from datetime import UTC, datetime, timedelta
 
+from tiletune.autotune.exchange.document import to_document
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Device, Environment, Phase, Status, Study, Trial, Workload
 
@@ -26,3 +27,7 @@ def crown(store, schema, fields, config, *, device=H100, environment=TODAY, vers
 
 def withdraw(store, study, config):
     store.record(study, [Trial(Config(config), Status.WRONG, Phase.VALIDATION, detail="a wrong row")])
+
+
+def exported(store, kernel=None, device=None):
+    return to_document(store.snapshot(kernel, device))

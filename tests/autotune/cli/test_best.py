@@ -3,8 +3,7 @@ import json
 import pytest
 
 from support.cli import tiletune, tiletune_json
-from support.winners import H100, SIMULATOR, crown
-from tiletune.autotune.exchange.winners_file import dump_winners
+from support.winners import H100, SIMULATOR, crown, exported
 from tiletune.autotune.lookup.targets import stored_name
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.fields import Field
@@ -23,7 +22,7 @@ def db(tmp_path, monkeypatch):
     with Store.open(tmp_path / "results.db") as store:
         crown(store, schema, {"n": 100}, {"block": 16}, device=SIMULATOR)
         crown(store, schema, {"n": 5000}, {"block": 64}, device=H100)
-        (tmp_path / "winners.json").write_text(json.dumps(dump_winners(store)))
+        (tmp_path / "winners.json").write_text(json.dumps(exported(store)))
     return tmp_path / "results.db"
 
 

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from support.made_up import SCHEMA, failed, passed, study
+from support.winners import exported
 from tiletune.autotune.exchange.document import checksum, from_document, read_file, to_document, to_text
-from tiletune.autotune.exchange.winners_file import dump_winners, load_winners
+from tiletune.autotune.exchange.winners_file import load_winners
 from tiletune.autotune.values.errors import InputError
 
 
@@ -15,7 +16,7 @@ def text(store, **options):
 
 
 def test_the_winners_file_gives_the_standings_that_the_store_gives(tuned):
-    kernels, devices, standings = load_winners(json.loads(json.dumps(dump_winners(tuned))))
+    kernels, devices, standings = load_winners(json.loads(json.dumps(exported(tuned))))
     assert standings == tuned.standings().items
     assert devices == tuned.devices()
     assert kernels["scale"].schema.to_json() == SCHEMA.to_json()
@@ -23,18 +24,18 @@ def test_the_winners_file_gives_the_standings_that_the_store_gives(tuned):
 
 def test_only_the_evidence_travels_unless_all_is_asked_for(tuned):
     assert (text(tuned).count('"uid"'), text(tuned, everything=True).count('"uid"')) == (4, 9)
-    assert json.loads(text(tuned)) == dump_winners(tuned)
+    assert json.loads(text(tuned)) == exported(tuned)
     assert from_document(json.loads(text(tuned, everything=True))) == tuned.snapshot(everything=True)
 
 
 def test_a_filter_leaves_out_other_kernels_and_devices(tuned):
     tuned.record(study(kernel="other"), [passed(64)])
-    assert [entry["kernel"] for entry in dump_winners(tuned, "other")["studies"]] == ["other"]
-    assert dump_winners(tuned, device="Other GPU")["studies"] == []
+    assert [entry["kernel"] for entry in exported(tuned, "other")["studies"]] == ["other"]
+    assert exported(tuned, device="Other GPU")["studies"] == []
 
 
 def test_a_kernels_place_on_this_machine_neither_leaves_nor_arrives(tuned):
-    document = dump_winners(tuned)
+    document = exported(tuned)
     assert "my.py" not in json.dumps(document)
     kernel = document["kernels"][0] | {"target": "theirs.py:scale"}
     document["kernels"] = [kernel | {"checksum": checksum(kernel)}]
@@ -56,7 +57,7 @@ def test_a_new_winner_changes_only_its_own_lines(tuned):
 
 
 def test_a_file_that_another_tool_has_laid_out_again_is_still_read(tuned, tmp_path):
-    relaid = json.dumps(dump_winners(tuned), indent=4, sort_keys=True).replace(".0,\n", ",\n")
+    relaid = json.dumps(exported(tuned), indent=4, sort_keys=True).replace(".0,\n", ",\n")
     (tmp_path / "a.json").write_text(relaid, encoding="utf-8-sig", newline="\r\n")
     assert read_file(tmp_path / "a.json") == tuned.snapshot()
 

@@ -18,9 +18,8 @@ import uvicorn
 import tiletune
 from support.cli import environment
 from support.databases import postgres_url  # noqa: F401
-from support.winners import crown, withdraw
+from support.winners import crown, exported, withdraw
 from tiletune.autotune.declare import runtime
-from tiletune.autotune.exchange.winners_file import dump_winners
 from tiletune.autotune.lookup import memo, recording, resolver
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.suites import read
@@ -150,7 +149,7 @@ def test_after_preload_the_source_is_never_read_again(path):
 def test_an_export_serves_as_the_database(path, tmp_path, monkeypatch):
     tune(path, 100, 64)
     with Store.open(path) as store:
-        (tmp_path / "winners.json").write_text(json.dumps(dump_winners(store)))
+        (tmp_path / "winners.json").write_text(json.dumps(exported(store)))
     monkeypatch.setenv("TILETUNE_DB", str(tmp_path / "winners.json"))
     assert blocks(100, 200) == [64, 64]
 

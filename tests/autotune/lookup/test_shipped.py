@@ -3,8 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from support.winners import H100, TODAY, crown, withdraw
-from tiletune.autotune.exchange.winners_file import dump_winners
+from support.winners import H100, TODAY, crown, exported, withdraw
 from tiletune.autotune.lookup import shipped
 from tiletune.autotune.lookup.library import Library
 from tiletune.autotune.lookup.query import Call
@@ -23,7 +22,7 @@ def store(tmp_path, monkeypatch):
     (tmp_path / "winners").mkdir()
     with Store.open(tmp_path / "makers.db") as makers:
         crown(makers, SCHEMA, {"n": N}, OURS)
-        (tmp_path / "winners" / "h100.json").write_text(json.dumps(dump_winners(makers)))
+        (tmp_path / "winners" / "h100.json").write_text(json.dumps(exported(makers)))
     monkeypatch.setattr(catalog, "families", lambda: [tmp_path])
     shipped.load.cache_clear()
     with Store.open(tmp_path / "users.db") as opened:
