@@ -23,6 +23,8 @@ def load(target: str) -> Tunable:
             raise unknown("kernel", target, targets)
         target = targets[target]
     place, _, name = target.rpartition(":")
+    if not place:
+        raise InputError(f"{target}: name a kernel as file.py:name or module:name")
     kernels = declared_in(place)
     for attribute, kernel in kernels.items():
         if name in (attribute, kernel.schema.name):
@@ -36,7 +38,12 @@ def declared_in(place: str) -> dict[str, Tunable]:
         raise InputError(f"{place}: no such file")
     try:
         module = _import_file(Path(place).resolve()) if place.endswith(".py") else _import_module(place)
-    except (Exception, SystemExit) as error:
+    except SystemExit as error:
+        raise KernelError(
+            f"importing {place} failed: {explain_error(error)}; "
+            'put what should run only as a script under `if __name__ == "__main__":`'
+        ) from None
+    except Exception as error:
         raise KernelError(f"importing {place} failed: {explain_error(error)}") from None
     return {name: value for name, value in vars(module).items() if isinstance(value, Tunable)}
 
@@ -68,4 +75,5 @@ def explain_error(error: BaseException) -> str:
         if not any(part in frame.filename for part in ("-packages", "<frozen", "/lib/python", "/autotune/"))
     ]
     place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}{place}"
+    kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+    return f"{kind}{' '.join(str(error).split())[:400]}{place}"

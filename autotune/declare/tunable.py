@@ -10,6 +10,7 @@ import torch
 
 from tiletune.autotune.declare import runtime
 from tiletune.autotune.declare.baselines import Baseline
+from tiletune.autotune.declare.checks import check_functions, check_launcher, check_options
 from tiletune.autotune.declare.infer import call_signature, infer_schema, signature_text
 from tiletune.autotune.declare.space import closest_legal
 from tiletune.autotune.declare.version import code_version
@@ -172,8 +173,19 @@ def tunable(
     """
     if (space is None) == (schema is None):
         raise InputError("tunable needs space=, a mapping from each knob to its values")
+    check_functions(
+        inputs=inputs,
+        reference=reference,
+        key=key,
+        where=where,
+        flops=flops,
+        bytes=bytes,
+        shortlist=shortlist,
+    )
+    check_options(name, space, default, nearest, baselines)
 
     def declare(launch: Callable[..., Any]) -> Tunable:
+        check_launcher(launch)
         face = schema or infer_schema(launch, name, space or {}, inputs, where, nearest)
         try:
             inspect.signature(launch).bind_partial(**dict.fromkeys(face.space))

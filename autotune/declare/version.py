@@ -11,14 +11,15 @@ import importlib
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 import triton.language as tl
-from triton.runtime.jit import KernelInterface
+from triton.runtime.jit import JITCallable, KernelInterface
 
-from tiletune.autotune.declare.source import canonical, class_definition, definition, module_tree, scope_of
+from tiletune.autotune.declare.setters import assignments, setters
+from tiletune.autotune.declare.source import canonical, class_definition, definition, scope_of
 from tiletune.autotune.values.mappings import digest
 
 _PLAIN = (int, float, str, bytes, type(None), enum.Enum, torch.dtype, tl.dtype)
@@ -45,22 +46,33 @@ class _Reach:
         self.package = root.__module__.partition(".")[0]
         self.seen: dict[int, Any] = {}
         self.texts: set[str] = set()
+        self._set: set[tuple[str, int]] = set()
+        self._open: set[int] = set()
 
     def describe(self, value: Any, jitted: bool = False) -> str:
         """A text for a value. The code behind it is added to `texts`."""
         if isinstance(value, _PLAIN):
             return repr(value)
+        if id(value) in self._open and not _is_code(value):  # it holds itself
+            return "..."
+        self._open.add(id(value))
+        try:
+            return self._describe(value, jitted)
+        finally:
+            self._open.discard(id(value))
+
+    def _describe(self, value: Any, jitted: bool) -> str:
         if isinstance(value, tl.constexpr):
             return self.describe(value.value)
         if isinstance(value, tuple | list):
             return f"({','.join(map(self.describe, value))})"
-        if isinstance(value, frozenset | Mapping):
+        if isinstance(value, set | frozenset | Mapping):
             return str(sorted(map(self.describe, value.items() if isinstance(value, Mapping) else value)))
         if isinstance(value, functools.partial):
             return self.describe((value.func, value.args, value.keywords))
         if inspect.ismethod(value):
             return self.describe((value.__func__, value.__self__))
-        if isinstance(value, KernelInterface):
+        if isinstance(value, KernelInterface | JITCallable):
             return self.describe(value.fn, jitted=True)
         if inspect.isfunction(value) or inspect.isclass(value):
             if id(value) not in self.seen and self._is_authors(value.__module__, jitted):
@@ -69,9 +81,17 @@ class _Reach:
             return value.__name__ + (
                 self.describe(value.__wrapped__) if hasattr(value, "__wrapped__") else ""
             )
-        if inspect.isbuiltin(value):
-            return value.__name__
-        return self.describe(getattr(value, "__dict__", {}).get("__wrapped__", type(value)))
+        state = getattr(value, "__dict__", {})
+        if "__wrapped__" in state:
+            return self.describe(state["__wrapped__"])
+        if callable(value) and isinstance(name := getattr(value, "__name__", None), str):
+            return name  # torch.relu, Tensor.relu, torch.ops.aten.relu, numpy.exp
+        if isinstance(value, torch.nn.Module):
+            state = {**state, "children": list(value.children())}
+        elif not isinstance(value, SimpleNamespace) and not self._is_authors(type(value).__module__):
+            state = {}
+        settings = {name: item for name, item in state.items() if not name.startswith("_")}
+        return self.describe(type(value)) + (self.describe(settings) if settings else "")
 
     def _is_authors(self, module: str | None, jitted: bool = False) -> bool:
         top = (module or "").partition(".")[0]
@@ -105,26 +125,32 @@ class _Reach:
 
     def _named(self, name: str, value: Any, home: Mapping[str, Any]) -> str:
         """A global that can change as the program runs, such as a cache, counts by the lines that set it."""
-        if isinstance(value, (*_PLAIN, tl.constexpr, tuple, frozenset)) or callable(value):
+        if isinstance(value, (*_PLAIN, tl.constexpr, tuple, frozenset)):
             return self.describe(value)
-        body = module_tree(home.get("__file__") or "").body
-        setters = [n for n in body if isinstance(n, ast.Assign | ast.AnnAssign) and name in _bound(n)]
-        if not setters:
-            return self.describe(self._origin(name, value) or value)
-        if id(value) not in self.seen:
-            self.seen[id(value)] = value
-            self.texts.update(self._tree(setter, home) for setter in setters)
-        return name
-
-    def _origin(self, name: str, value: Any) -> str:
-        """The same, for a global that was imported from the module that sets it."""
+        if _is_code(value):
+            # The line that makes another tunable holds its search space.
+            assigned = not hasattr(value, "schema") and self._add_setters(name, value, home)
+            # An alias of a library's function counts by its line, whatever each release calls the function.
+            alias = assigned and inspect.isfunction(value) and not self._is_authors(value.__module__)
+            return name if alias else self.describe(value)
+        if self._add_setters(name, value, home):
+            return name
+        # It may have been imported from the module that sets it.
         for module in list(sys.modules.values()):
-            home = getattr(module, "__dict__", {})
-            if home.get(name) is value and self._is_authors(module.__name__):
-                body = module_tree(home.get("__file__") or "").body
-                if any(isinstance(n, ast.Assign | ast.AnnAssign) and name in _bound(n) for n in body):
-                    return self._named(name, value, home)
-        return ""
+            origin = getattr(module, "__dict__", {})
+            ours = origin.get(name) is value and self._is_authors(module.__name__)
+            if ours and self._add_setters(name, value, origin):
+                return repr(name)
+        return self.describe(value)
+
+    def _add_setters(self, name: str, value: Any, home: Mapping[str, Any]) -> bool:
+        if home.get(name) is not value:
+            return False
+        lines = assignments(name, home) if _is_code(value) else setters(name, home)
+        if lines and (name, id(value)) not in self._set:
+            self._set.add((name, id(value)))
+            self.texts.update([self._tree(line, home) for line in lines])
+        return bool(lines)
 
     def _uses(self, node: ast.AST, scope: Mapping[str, Any]) -> Iterator[tuple[str, Any, Mapping[str, Any]]]:
         local = _bound(node) if isinstance(node, ast.FunctionDef | ast.Lambda) else set()
@@ -154,6 +180,16 @@ class _Reach:
             except ImportError:
                 continue
         return names
+
+
+def _is_code(value: Any) -> bool:
+    """Whether the source of a function or class stands for it."""
+    kinds = (type, functools.partial, KernelInterface, JITCallable)
+    return (
+        isinstance(value, kinds)
+        or inspect.isroutine(value)
+        or "__wrapped__" in getattr(value, "__dict__", {})
+    )
 
 
 def _resolve(node: ast.AST, scope: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
