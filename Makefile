@@ -11,7 +11,8 @@ PINS ?=
 ARGS ?=
 
 BIN := $(VENV)/bin
-# Most of torch's and transformers' modules are never imported, and compiling them takes minutes.
+# Most of torch's modules are never imported, so each is compiled at its first import instead of by pip.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile $(PINS)
 CHOOSE_SUITE := import torch, triton; \
 	print("moe" if torch.cuda.is_available() and not triton.knobs.runtime.interpret else "quick")
