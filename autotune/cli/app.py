@@ -44,3 +44,5 @@ def main() -> None:
     except TiletuneError as error:
         notice(f"error: {error}")
         sys.exit(2)
+    except KeyboardInterrupt:  # while the command is imported; later, Typer does the same
+        sys.exit(130)

@@ -27,7 +27,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Time the winner, the default and the baselines side by side. With no shape: all that are tuned here."""
-    entries = entries_of(kernel, fields, suite) if kernel or suite else None
+    entries = entries_of(kernel, fields, suite, db) if kernel or suite else None
     with Rig(timeout) as rig, Store.open(db) as store:
         requests = requests_of(rig, entries) if entries else _tuned_here(store, rig)
         announce(rig)
@@ -39,7 +39,7 @@ def command(
     elif benchmarks:
         _show(benchmarks)
     if not benchmarks:
-        notice("Nothing is tuned on this device yet: name a shape or a suite, or run `tiletune tune`.")
+        notice("There is nothing to time on this device: name a shape or a suite, or run `tiletune tune`.")
     if not benchmarks or not all(benchmark.served.ok for benchmark in benchmarks):
         raise typer.Exit(1)
 

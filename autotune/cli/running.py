@@ -10,26 +10,47 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from tiletune.autotune.cli.options import pairs
 from tiletune.autotune.cli.output import errors, notice
+from tiletune.autotune.exchange.browsing import browse
+from tiletune.autotune.store.location import MissingStoreError
 from tiletune.autotune.store.store import Store
+from tiletune.autotune.store.stored import StoredKernel
 from tiletune.autotune.suites.entry import Entry
 from tiletune.autotune.suites.read import read_suite
 from tiletune.autotune.sweep.progress import Observer
 from tiletune.autotune.sweep.station import Request
-from tiletune.autotune.values.catalog import installed_targets
+from tiletune.autotune.values.catalog import builtin_schemas, installed_targets
 from tiletune.autotune.values.errors import InputError, StoreError, unknown
 from tiletune.autotune.workers.rig import Rig
 
 _LINE_EVERY_S = 10.0
 
 
-def entries_of(kernel: str | None, fields: list[str] | None, suite: str | None) -> list[Entry]:
+def entries_of(
+    kernel: str | None, fields: list[str] | None, suite: str | None, db: str | None
+) -> list[Entry]:
     if (kernel is None) == (suite is None):
         raise InputError("give either KERNEL FIELD=VALUE... or --suite NAME_OR_FILE")
     if kernel is None:
         return read_suite(suite or "")
-    if ":" not in kernel and kernel not in installed_targets():
-        raise InputError(f"{unknown('kernel', kernel, installed_targets())}; name your own as file.py:name")
-    return [Entry(kernel, pairs(fields), None, "")]
+    entry = Entry(kernel if ":" in kernel else _target_of(kernel, db), pairs(fields))
+    if schema := builtin_schemas().get(kernel):
+        entry.shape(schema)  # refuses a bad shape now, without waiting for torch
+    return [entry]
+
+
+def _target_of(name: str, db: str | None) -> str:
+    """A kernel that has been tuned is known by its name, like one that is installed."""
+    if name in installed_targets():
+        return name
+    stored: Mapping[str, StoredKernel] = {}
+    with contextlib.suppress(MissingStoreError), browse(db) as store:
+        stored = store.kernels()
+    if name not in stored:
+        known = {*installed_targets(), *stored}
+        raise InputError(f"{unknown('kernel', name, known)}; name your own as file.py:name")
+    if not (target := stored[name].schema.target):
+        raise InputError(f"no file is stored for {name}: if it is a tunable, name it as file.py:{name}")
+    return target
 
 
 def requests_of(rig: Rig, entries: Sequence[Entry]) -> list[Request]:

@@ -61,7 +61,7 @@ def command(
         if not model and (tokens, tp, ep) != (_TOKENS, 1, 1):
             raise InputError("--tokens, --tp and --ep go with --model")
         counts = Field("--tokens", "ints", minimum=1).parse(tokens)
-        entries = model_suite(model, counts, tp, ep) if model else entries_of(kernel, fields, suite)
+        entries = model_suite(model, counts, tp, ep) if model else entries_of(kernel, fields, suite, db)
         if dry_run:
             print(to_json_lines(entries).rstrip("\n"))
             return
@@ -113,12 +113,11 @@ def _show(results: Sequence["Result"], elapsed_s: float) -> None:
         over_default = figures.gain(default.latency_us, latency_us) if default and real else None
         speed = figures.rate(winner.workload, latency_us) if real else "simulated"
         cells = figures.micros(latency_us), speed, figures.times(over_default), figures.times(gains[-1])
-        rows.append([label, winner.trial.config, *cells])
+        rows.append([label, str(winner.trial.config), *cells])
     print_table(["shape", "winner", ">µs", ">rate", ">vs default", ">vs torch"], rows)
     measured, reused = sum(r.measured for r in results), sum(r.reused for r in results)
-    print_line(
-        f"\n{measured} configurations measured and {reused} reused in {elapsed_s:.0f} s.{figures.mean_gain(gains)}"
-    )
+    counts = f"{measured} configuration{'' if measured == 1 else 's'} measured and {reused} reused"
+    print_line(f"\n{counts} in {elapsed_s:.0f} s.{figures.mean_gain(gains)}")
 
 
 def _explain_failures(result: "Result") -> None:

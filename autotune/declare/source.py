@@ -25,7 +25,7 @@ def definition(function: Any) -> Function | None:
     found: list[Function] = []
     for node in ast.walk(module_tree(code.co_filename)):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if code.co_firstlineno == min(n.lineno for n in (node, *node.decorator_list)):
+            if code.co_firstlineno == (node.decorator_list[0] if node.decorator_list else node).lineno:
                 return node
         elif (
             isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and node.lineno == code.co_firstlineno
