@@ -12,6 +12,7 @@ from tiletune.autotune.cli.options import AsJson, Database, OptionalKernel, Time
 from tiletune.autotune.cli.output import brief, notice, print_json, print_line, print_table, printable
 from tiletune.autotune.cli.running import announce, recorded_run
 from tiletune.autotune.lookup.library import Library
+from tiletune.autotune.store.location import locate
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.validate import validate, validation_json
 from tiletune.autotune.values.errors import InputError
@@ -38,6 +39,10 @@ def command(
         name = loaded.schema.name if loaded else library.schema(kernel).name if kernel else None
         devices = [stored.device for stored in store.devices()]
         winners = [winner for device in devices for winner in library.served(device, rig.environment, name)]
+        if (
+            timeout is None
+        ):  # a winner that needed a longer limit to be tuned is not broken for needing it now
+            rig.timeout_s = max([rig.timeout_s, *(winner.trial.timeout_s or 0.0 for winner in winners)])
         announce(rig)
         with recorded_run(store, "validate", {"kernel": name, "retune": retune}) as run:
             load = (lambda _: loaded) if loaded else None
@@ -57,7 +62,10 @@ def command(
     if junit:
         _write_junit(junit, validations)
     if counts[Verdict.SKIPPED] == len(validations):
-        notice("No winner could be run here." if validations else "No winner is stored: run `tiletune tune`.")
+        nothing = (
+            f"No winner{f' of {name}' if name else ''} is stored in {locate(db).name}: run `tiletune tune`."
+        )
+        notice("No winner could be run here." if validations else nothing)
         raise typer.Exit(1)
     if any(counts[verdict] for verdict in _REGRESSIONS):
         raise typer.Exit(1)

@@ -40,6 +40,10 @@ def validate(
             raise InputError(f"this machine has no {winner.study.device.name}")
         kernel = find(winner.study.kernel)
         request = Request(kernel, kernel.schema.parse(winner.study.shape), winner.workload.name)
+        # A field added with a default carries a winner over once; after that it would displace better ones.
+        old = winner.study
+        if request.shape != old.shape and store.history(old.kernel, request.shape, old.device):
+            raise InputError(f"the kernel's fields have changed, and {request.shape} has records of its own")
         with Station.open(store, rig, winner.study.device, request, run) as station:
             validation = _validate(station, winner)
             if retune and validation.verdict in (Verdict.SLOWER, Verdict.BROKEN):

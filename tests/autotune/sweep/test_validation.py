@@ -100,6 +100,17 @@ def test_a_winner_that_passes_under_a_new_triton_stops_being_stale(desk, shape, 
     assert not desk.json(*asked)["stale"]
 
 
+def test_a_winner_is_carried_over_once_to_a_kernel_that_gained_a_field_and_a_knob(desk, shape, winner):
+    desk.edit("lambda device, n:", "lambda device, n, factor=2.0:")
+    desk.edit("x.numel()}", 'x.numel(), "factor": factor}')
+    desk.edit('"num_warps": [4]', '"num_warps": [4], "stages": [2, 3]')
+    desk.edit("num_warps):", "num_warps, stages):")
+    assert desk.result("validate")["verdict"] == "same"
+    assert desk.json("best", "scale", shape)["config"] == winner | {"stages": 2}
+    verdicts = {"factor" in result["shape"]: result["verdict"] for result in desk.json("validate")["results"]}
+    assert verdicts == {True: "same", False: "skipped"}
+
+
 def test_a_kernel_whose_file_is_gone_is_skipped_until_its_new_place_is_named(desk, shape, winner):
     moved = desk.file.rename(desk.folder / "moved.py")
     desk.rig.interrupt()
@@ -135,6 +146,14 @@ def test_the_junit_file_has_a_case_for_each_winner_and_another_devices_is_skippe
     counts, suite = outcomes(1)
     assert counts == ["2", "1", "1"]
     assert "now served: block=" in suite.find("testcase/failure").get("message")
+
+
+def test_a_winner_keeps_the_longer_limit_that_it_was_tuned_under(desk, shape):
+    desk.run("tune", desk.scale, shape, "--timeout", 300)
+    desk.run("validate")
+    desk.run("validate", "--timeout", 100)
+    with Store.open(desk.db) as store:
+        assert [item.trial.timeout_s for item in store.trials().items[-2:]] == [300, 100]
 
 
 def test_an_empty_database_is_a_negative_answer(desk):
