@@ -1,0 +1,65 @@
+"""What has been measured is not measured again, unless the code that it measured has changed."""
+
+import pytest
+
+from support.tuning import SCALE
+
+KERNEL = SCALE[SCALE.index("@triton.jit") : SCALE.index("@tiletune.tunable")]
+
+
+def counts(desk, *options, status=0):
+    result = desk.result("tune", desk.scale, "n=100", *options, status=status)
+    return result["measured"], result["reused"]
+
+
+def test_a_second_run_stores_nothing_and_failures_are_kept_too(desk):
+    options = "--set", "block=100,512,1024"
+    first = desk.result("tune", desk.scale, "n=100", *options)
+    trials = desk.trials("scale")
+    assert (first["measured"], first["reused"], first["failed"]) == (3, 0, 1)
+    assert desk.result("tune", desk.scale, "n=100", *options) == first | {"measured": 0, "reused": 3}
+    assert desk.trials("scale") == trials
+
+
+def test_the_budget_counts_stored_configurations(desk):
+    assert [counts(desk, "--budget", budget) for budget in (1, 2, 2, 9)] == [(1, 0), (1, 1), (0, 2), (1, 2)]
+
+
+def test_a_comment_a_move_and_a_new_knob_value_keep_the_trials(desk):
+    assert counts(desk) == (3, 0)
+    desk.edit(KERNEL, "")
+    desk.edit("    return out\n", f"    return out  # a new tensor\n\n\n{KERNEL}")
+    desk.edit("    result = ", "    # One multiply for each element.\n    result = ")
+    desk.scale = f"{desk.file.rename(desk.folder / 'moved.py')}:scale"
+    assert counts(desk) == (0, 3)
+    desk.file = desk.folder / "moved.py"
+    desk.edit("[512, ", "[256, 512, ")
+    assert counts(desk) == (1, 3)
+    assert not desk.json("best", "scale", "n=100")["stale"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("places < n) * factor", "places < n) * factor + 0"),
+        ("factor: x * factor", "factor: factor * x"),
+        ("    key=", "    tolerance=1e-6,\n    key="),
+    ],
+    ids=["kernel", "reference", "tolerance"],
+)
+def test_a_change_is_measured_afresh_and_undoing_it_finds_the_old_trials(desk, old, new):
+    assert counts(desk, "--budget", 1) == (1, 0)
+    desk.edit(old, new)
+    assert counts(desk, "--budget", 1) == (1, 0)
+    desk.edit(new, old)
+    assert counts(desk, "--budget", 1) == (0, 1)
+    assert len({trial["kernel_version"] for trial in desk.trials("scale")}) == 2
+    assert not desk.json("best", "scale", "n=100")["stale"]
+
+
+def test_a_timeout_is_tried_again_only_under_a_longer_limit(desk):
+    desk.edit("    out = torch", "    __import__('time').sleep(0.2)\n    out = torch")
+    only = "--set", "block=512"
+    assert counts(desk, *only, "--timeout", 0.1, status=1) == (1, 0)
+    assert counts(desk, *only, "--timeout", 0.1, status=1) == (0, 1)
+    assert counts(desk, *only) == (1, 0)
