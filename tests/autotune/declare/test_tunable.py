@@ -26,7 +26,14 @@ def test_fields_take_their_types_and_defaults_from_inputs():
 
     kernel = declare(inputs=inputs)
     shape = kernel.schema.parse({"n": "12", "sizes": "3,4", "dtype": "float16", "causal": "true"})
-    assert dict(shape) == {"n": 12, "sizes": (3, 4), "scale": 1, "dtype": "f16", "causal": True, "mode": "sum"}
+    assert dict(shape) == {
+        "n": 12,
+        "sizes": (3, 4),
+        "scale": 1,
+        "dtype": "f16",
+        "causal": True,
+        "mode": "sum",
+    }
     assert kernel.arguments(shape)["dtype"] is torch.float16
     assert kernel.schema.nearest == ("n",)
 
