@@ -41,6 +41,9 @@ def command(
         list[str] | None, typer.Option("--set", metavar="KNOB=V,V", help="A knob's values.")
     ] = None,
     timeout: Timeout = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Measure stored failures again.")
+    ] = False,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread over this Ray cluster.")] = None,
     db: Database = None,
     as_json: AsJson = False,
@@ -65,7 +68,8 @@ def command(
         if dry_run:
             print(to_json_lines(entries).rstrip("\n"))
             return
-        options = Options(budget, strategy, {k: v.split(",") for k, v in pairs(fix, "KNOB=V,V").items()})
+        fixed = {knob: values.split(",") for knob, values in pairs(fix, "KNOB=V,V").items()}
+        options = Options(budget, strategy, fixed, retry_failed=retry_failed)
         with Store.open(db) as store:
             requests = requests_of(rig, entries)
             options.check(requests)
@@ -134,3 +138,5 @@ def _explain_failures(result: "Result") -> None:
         notice(f"  {len(trials)} {trials[0].status}, such as {trials[0].config}: {trials[0].detail}")
     if len(groups) > _REASONS_SHOWN:
         notice(f"  and {len(groups) - _REASONS_SHOWN} more reasons: see `tiletune trials`")
+    if result.best is None and result.reused:
+        notice("  Stored failures were reused. If the machine was at fault, give --retry-failed.")

@@ -11,13 +11,14 @@ _FINALISTS = 5
 _WITHIN = 1.06
 
 
-def hold_finals(station: Station, latest: Mapping[Config, Trial], default: Config | None) -> None:
+def hold_finals(
+    station: Station, latest: Mapping[Config, Trial], incumbent: Config | None, default: Config | None
+) -> None:
     """Checks the fastest again on a second seed, and times them beside the incumbent and the baselines.
 
     `default`, where given, is only timed, as the baseline of that name, unless it is a finalist too.
     """
     ranked = sorted((t for t in latest.values() if t.ok), key=lambda trial: trial.latency_us or 0.0)
-    incumbent = station.store.winner(station.study)
     if not ranked:
         return
     with station.inputs(FINAL_SEED) as problem:
@@ -26,7 +27,7 @@ def hold_finals(station: Station, latest: Mapping[Config, Trial], default: Confi
             count = 1 if station.lane.device.simulated else _FINALISTS
             finalists = [t.config for t in ranked[:count] if (t.latency_us or 0.0) <= limit_us]
             ranked = ranked[len(finalists) :]
-            finalists += [incumbent.trial.config] if incumbent else []
+            finalists += [] if incumbent is None else [incumbent]
             entrants = list(dict.fromkeys(finalists + ([default] if default else [])))
             trials, race = station.race(problem, station.check(problem, entrants, Phase.FINAL))
             ours = [trial for trial in trials if trial.config in finalists]

@@ -30,12 +30,16 @@ _BATCH = 8
 
 @dataclass(frozen=True)
 class Options:
-    """`fixed` holds the values that some knobs may take. `again` searches even where a search has ended."""
+    """`fixed` holds the values that some knobs may take. `again` searches even where a search has ended.
+
+    `retry_failed` measures stored failures again, since the machine may have been at fault.
+    """
 
     budget: int | None = None
     strategy: str = "guided"
     fixed: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     again: bool = False
+    retry_failed: bool = False
 
     def check(self, requests: Sequence[Request]) -> None:
         """Refuses a knob that none of the kernels has, or a value that one of them cannot take."""
@@ -106,7 +110,7 @@ class Sweep:
         plan = self._plan(station)
         legal = set(plan.candidates)
         latest = {t.config: t for t in store.study_trials(study) if t.config in legal}
-        again = [c for c, t in latest.items() if _deserves_longer(t, station.rig.timeout_s)]
+        again = [c for c, t in latest.items() if self._is_worth_another_try(t, station.rig.timeout_s)]
         stored = latest.keys() - again
         budget = self._budget(study.device, len(legal))
         search = digest(self.options.strategy, str(budget), *sorted(c.to_json() for c in legal))
@@ -117,9 +121,10 @@ class Sweep:
                 strategy.observe(config, latest[config].latency_us)
             expected = min(len(legal), budget or (len(legal) if self._is_exhaustive else USUAL_TRIALS))
             self._search(station, strategy, latest, lambda n, note: report(0.9 * min(n / expected, 1), note))
-        if len(latest) > len(stored) or not finished or not store.winner(study):
+        incumbent = _incumbent(station, legal)
+        if len(latest) > len(stored) or not finished or incumbent is None:
             default = None if plan.default in latest and not latest[plan.default].ok else plan.default
-            hold_finals(station, latest, default)
+            hold_finals(station, latest, incumbent, default)
             store.finish_search(study, search)
         else:
             store.save_kernel(station.request.kernel.schema, study.version)
@@ -160,6 +165,10 @@ class Sweep:
     def _is_exhaustive(self) -> bool:
         return self.options.strategy == "exhaustive"
 
+    def _is_worth_another_try(self, trial: Trial, timeout_s: float) -> bool:
+        cut_short = trial.status is Status.TIMEOUT and (trial.timeout_s or 0.0) < timeout_s
+        return cut_short or (self.options.retry_failed and not trial.ok)
+
     def _plan(self, station: Station) -> Plan:
         schema = station.request.kernel.schema
         fixed = {
@@ -192,5 +201,12 @@ class Sweep:
         return make_strategy(self.options.strategy, problem)
 
 
-def _deserves_longer(trial: Trial, timeout_s: float) -> bool:
-    return trial.status is Status.TIMEOUT and (trial.timeout_s or 0.0) < timeout_s
+def _incumbent(station: Station, candidates: set[Config]) -> Config | None:
+    """The stored winner, which may lie outside today's search, unless `where` has come to forbid it."""
+    if (winner := station.store.winner(station.study)) is None:
+        return None
+    config = winner.trial.config
+    try:
+        return config if config in candidates else station.ask("complete", station.lane.device, config)
+    except InputError:
+        return None

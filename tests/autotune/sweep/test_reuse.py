@@ -63,3 +63,25 @@ def test_a_timeout_is_tried_again_only_under_a_longer_limit(desk):
     assert counts(desk, *only, "--timeout", 0.1, status=1) == (1, 0)
     assert counts(desk, *only, "--timeout", 0.1, status=1) == (0, 1)
     assert counts(desk, *only) == (1, 0)
+
+
+def test_failures_that_the_machine_caused_are_measured_again_on_request(desk):
+    needed = desk.folder / "needed"
+    desk.edit("    out = torch", f"    block == 512 or open({str(needed)!r}).close()\n    out = torch")
+    only = "--set", "block=1024,2048"
+    assert counts(desk, *only, status=1) == (2, 0)
+    needed.touch()
+    assert "--retry-failed" in desk.run("tune", desk.scale, "n=100", *only, status=1).stderr
+    assert counts(desk) == (1, 2)
+    assert counts(desk, "--retry-failed") == (2, 1)
+    assert counts(desk, "--retry-failed") == (0, 3)
+
+
+def test_a_winner_that_where_has_come_to_forbid_is_replaced(desk):
+    desk.edit("    out = torch", "    __import__('time').sleep(0 if block == 512 else 0.1)\n    out = torch")
+    only = "--set", "block=1024"
+    desk.run("tune", desk.scale, "n=100", *only)
+    desk.run("tune", desk.scale, "n=100", "--set", "block=512")
+    desk.edit("    key=", "    where=lambda config, shape: config['block'] > 512,\n    key=")
+    assert counts(desk, *only) == (0, 1)
+    assert desk.json("best", "scale", "n=100")["config"]["block"] == 1024
