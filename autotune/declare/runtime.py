@@ -41,18 +41,7 @@ def environment() -> Environment:
     )
 
 
-def _mend_interpreter_ranges() -> None:
-    """Before Triton 3.8 the interpreter calls int() on a one-element array, which numpy 2.4 refuses."""
-    from triton.runtime import interpreter
+if INTERPRETING:
+    from tiletune.autotune.declare import interpreter
 
-    patch = interpreter._patch_lang_tensor
-
-    def patch_and_mend(tensor: type, scope: Any) -> None:
-        patch(tensor, scope)
-        tensor.__index__ = lambda self: int(self.handle.data.item())  # type: ignore[attr-defined]
-
-    interpreter._patch_lang_tensor = patch_and_mend
-
-
-if INTERPRETING and triton.__version__.startswith(("3.6.", "3.7.")):
-    _mend_interpreter_ranges()
+    interpreter.mend()

@@ -1,20 +1,20 @@
 """Where a kernel runs."""
 
-import contextlib
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from tiletune.autotune.declare.runtime import describe
 
-_HERE = contextlib.nullcontext()
+_HERE = nullcontext()
 _SIMULATED_MULTIPROCESSORS = 4
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
     """Triton launches on the current device's current stream, wherever the tensors are."""
-    if device.type != "cuda" or device.index == torch.cuda.current_device():
+    index = device.index  # None on the CPU
+    if index is None or index == torch._C._cuda_getDevice():
         return _HERE
     return torch.cuda.device(device)
 

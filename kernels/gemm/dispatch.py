@@ -1,6 +1,6 @@
 """Which kernel a call gets, and that kernel's arguments."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,8 +8,9 @@ import triton
 
 from tiletune.autotune.declare.runtime import describe
 from tiletune.kernels.common.launching import multiprocessors
+from tiletune.kernels.common.relaunch import TensorMaps
 from tiletune.kernels.gemm.arguments import Call
-from tiletune.kernels.gemm.descriptors import Descriptor, can_describe, has_tma
+from tiletune.kernels.gemm.descriptors import Descriptor, NoDescriptor, can_describe, has_tma
 from tiletune.kernels.gemm.device.counter import COUNT_BITS
 from tiletune.kernels.gemm.device.grouped import grouped_kernel
 from tiletune.kernels.gemm.device.specialised import STAGING_BYTES, specialised_kernel
@@ -32,74 +33,83 @@ class Kernel:
     def __init__(self, call: Call, knobs: Mapping[str, Any]) -> None:
         (m, k), n = call.a.shape, call.b.shape[-1]
         self.split_k = max(1, min(knobs["split_k"], triton.cdiv(k, knobs["block_k"])))
-        self.variant = v = make_variant(
-            [call], knobs, 0 if call.offs is None else call.groups, self.split_k > 1
-        )
+        self.variant = v = make_variant([call], knobs, 0 if call.offs is None else call.groups, self.split_k)
         row_tiles = min(m, (m + call.groups * (v.block_m - 1)) // v.block_m)
         self.tiles = row_tiles * triton.cdiv(n, v.block_n)
-        self.sizes = m, n, k, call.groups, row_tiles, knobs["band"]
-        self.weights = call.b if call.offs is not None else call.b[None]
         self.options = {"num_warps": knobs["num_warps"], "num_stages": knobs["num_stages"]}
+        self.pointer: Callable[[Any], Any] = lambda tensor: tensor
+        self.descriptors: Sequence[Any] = ()
+        own = self.prepare(call, knobs)
         bias = None if call.bias is None else call.bias if call.offs is not None else call.bias[None]
-        strides = [
-            s for t in (call.out, call.read_source, bias) for s in ((0, 0) if t is None else t.stride())
-        ]
-        strides += [
+        self.fixed = (
+            *(m, n, k, call.groups, row_tiles, knobs["band"], *own),
+            *(s for t in (call.out, call.read_source, bias) for s in ((0, 0) if t is None else t.stride())),
             0 if call.offs is None else call.offs.stride(0),
             *map(factor_stride, (call.alpha, call.beta)),
-        ]
-        self.rest = *strides, v.as_argument()
-        self.prepare(call, knobs)
-        del self.weights
+            v.as_argument(),
+        )
 
-    def prepare(self, call: Call, knobs: Mapping[str, Any]) -> None:
-        v = self.variant
+    def prepare(self, call: Call, knobs: Mapping[str, Any]) -> tuple[int, ...]:
+        """Sets the descriptors and the grid. Returns the arguments that only this kernel has."""
+        v, weights = self.variant, _weights(call)
         a_fits, b_fits = _takes_tma(call) if knobs["tma"] else (False, False)
-        self.a_tma = Descriptor(call.a, v.a_unit, (v.block_m, v.block_k), False) if a_fits else None
-        self.b_tma = Descriptor(self.weights, v.b_unit, (v.block_k, v.block_n), False) if b_fits else None
+        self.descriptors = (
+            Descriptor(call.a, v.a_unit, (v.block_m, v.block_k), False) if a_fits else NoDescriptor(),
+            Descriptor(weights, v.b_unit, (v.block_k, v.block_n), False) if b_fits else NoDescriptor(),
+        )
         programs = self.tiles * self.split_k
         self.grid = min(programs, multiprocessors(call.a.device)) if v.persistent else programs, 1, 1
-        self.rest = *self.sizes, self.split_k, *call.a.stride(), *self.weights.stride(), *self.rest
+        return self.split_k, *call.a.stride(), *weights.stride()
+
+    def use_addresses(self, compiled: Any) -> None:
+        """From now on `arguments` gives what a relaunch takes."""
+        layouts = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
+        self.pointer = torch.Tensor.data_ptr
+        self.descriptors = [
+            TensorMaps(d, next(layouts)) if isinstance(d, Descriptor) else d for d in self.descriptors
+        ]
 
     def arguments(self, call: Call, out: torch.Tensor) -> tuple[Any, ...]:
-        return (
-            *(call.a, call.b, *epilogue_arguments(call, out), call.offs),
-            *(self.a_tma and self.a_tma.of(call.a), self.b_tma and self.b_tma.of(call.b)),
-            *split_scratch(out, self.tiles, self.split_k, self.variant),
-            *self.rest,
-        )
+        (a_tma, b_tma), pointer, programs = self.descriptors, self.pointer, self.grid[0]
+        a, b, offs = pointer(call.a), pointer(call.b), None if call.offs is None else pointer(call.offs)
+        epilogue = epilogue_arguments(call, pointer(out), pointer)
+        scratch = split_scratch(out, min(self.tiles, programs), programs, self.variant)
+        return a, b, *epilogue, offs, *a_tma[a], *b_tma[b], *scratch, *self.fixed
 
 
 class SpecialisedKernel(Kernel):
     function = specialised_kernel
 
-    def prepare(self, call: Call, knobs: Mapping[str, Any]) -> None:
+    def prepare(self, call: Call, knobs: Mapping[str, Any]) -> tuple[int, ...]:
         assert call.out is not None
         v, half = self.variant, self.variant.block_m // 2
         width = min(STAGING_BYTES // (half * call.out.itemsize), v.block_n // 2)
         self.descriptors = (
             Descriptor(call.a, 1, (half, v.block_k), True),
-            Descriptor(self.weights, v.b_unit, (v.block_k, v.block_n), True),
+            Descriptor(_weights(call), v.b_unit, (v.block_k, v.block_n), True),
             Descriptor(call.out, 1, (half, width), True),
         )
         self.grid = min(self.tiles, multiprocessors(call.a.device)), 1, 1
         self.options = {"num_warps": 4}
-        self.rest = *self.sizes, *self.rest
+        return ()
 
     def arguments(self, call: Call, out: torch.Tensor) -> tuple[Any, ...]:
-        a_tma, b_tma, out_tma = self.descriptors
-        return (
-            *(*epilogue_arguments(call, out), call.offs),
-            *(a_tma.of(call.a), b_tma.of(call.b), out_tma.of(out), out.new_empty(1, dtype=torch.int64)),
-            *self.rest,
-        )
+        (a_tma, b_tma, out_tma), pointer = self.descriptors, self.pointer
+        epilogue = epilogue_arguments(call, pointer(out), pointer)
+        maps = *a_tma[pointer(call.a)], *b_tma[pointer(call.b)], *out_tma[epilogue[0]]
+        offs, tickets = None if call.offs is None else pointer(call.offs), out.new_empty(1, dtype=torch.int64)
+        return *epilogue, offs, *maps, tickets, *self.fixed
+
+
+def _weights(call: Call) -> torch.Tensor:
+    return call.b if call.offs is not None else call.b[None]
 
 
 def _takes_tma(call: Call) -> tuple[bool, bool]:
     """For A and for B. A block must start on 16 bytes, which a group of a transposed A need not."""
     if not has_tma(describe(call.a.device)):
         return False, False
-    weights = call.b if call.offs is not None else call.b[None]
+    weights = _weights(call)
     a_unit, b_unit = unit_dimension([call.a], 1), unit_dimension([weights], 0)
     return can_describe(call.a, a_unit) and (a_unit == 1 or call.offs is None), can_describe(weights, b_unit)
 

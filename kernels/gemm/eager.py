@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tiletune.autotune.lookup.memo import Memo
 from tiletune.kernels.gemm.arguments import Call
@@ -13,27 +14,36 @@ from tiletune.kernels.gemm.tunable import GEMM, GROUPED_GEMM
 _launches: Memo[Launch] = Memo()
 
 
-def _facts(value: Any) -> Any:
+def _facts(x: Any) -> Any:
     """All that the checks, the look-up and the launch read from an argument."""
-    if isinstance(value, torch.Tensor):
-        return (
-            value.shape,
-            value.stride(),
-            value.dtype,
-            value.device,
-            value.data_ptr() & 15,
-            value.requires_grad,
-        )
-    return type(value)
+    if isinstance(x, Tensor):
+        return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.requires_grad
+    return type(x)
 
 
-def run(call: Call, grouped: bool, config: Mapping[str, Any] | None) -> torch.Tensor:
+def _key(call: Call, grouped: bool, config: Mapping[str, Any] | None) -> tuple[Any, ...]:
+    a, b, offs, bias, source, alpha, beta, activation, out_dtype, out, _ = call
+    return (
+        _facts(a),
+        _facts(b),
+        _facts(offs),
+        bias is None or _facts(bias),
+        source is None or _facts(source),
+        out is None or _facts(out),
+        type(alpha) is float or _facts(alpha),
+        beta == 0 if type(beta) is float else (_facts(beta), isinstance(beta, Tensor) or beta == 0),
+        activation,
+        out_dtype,
+        call.uses_tf32,
+        grouped,
+        torch.is_grad_enabled(),
+        config is None or tuple(config.items()),
+    )
+
+
+def run(call: Call, grouped: bool, config: Mapping[str, Any] | None) -> Tensor:
     try:
-        key = (
-            *[None if value is None else _facts(value) for value in call],
-            *(call.activation, call.out_dtype, call.read_source is None, call.uses_tf32, grouped),
-            *(torch.is_grad_enabled(), None if config is None else tuple(config.items())),
-        )
+        key: tuple[Any, ...] | None = _key(call, grouped, config)
         launch = _launches.get(key)
     except (AttributeError, TypeError, RuntimeError):  # a bad argument, which the checks will name
         key, launch = None, None

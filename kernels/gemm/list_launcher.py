@@ -56,7 +56,7 @@ def _words(tensor: torch.Tensor | None) -> tuple[int, ...]:
 def _launch(work: dict[int, Call], knobs: dict[str, Any]) -> None:
     first, split_k = next(iter(work.values())), knobs["split_k"]
     assert first.out is not None
-    variant = make_variant(list(work.values()), knobs, len(work), split_k > 1)
+    variant = make_variant(list(work.values()), knobs, len(work), split_k)
     table, tiles = [], 0
     # The longest sums start first, so that the short ones fill the last wave.
     for index, call in sorted(work.items(), key=lambda item: -item[1].a.shape[1]):
@@ -69,7 +69,7 @@ def _launch(work: dict[int, Call], knobs: dict[str, Any]) -> None:
         listed_kernel[tiles * split_k,](
             upload(table, torch.int64, first.a.device),
             *(first.a, *epilogue_arguments(first, first.out)),
-            *split_scratch(first.a, tiles, split_k, variant),
+            *split_scratch(first.a, tiles, tiles * split_k, variant),
             *(len(work), knobs["band"], split_k, factor_stride(first.alpha), factor_stride(first.beta)),
             variant.as_argument(),
             num_warps=knobs["num_warps"],

@@ -19,7 +19,7 @@ LIST_SPACE: dict[str, tuple[Any, ...]] = {
     "block_k": (32, 64, 128, 256),
     "split_k": (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64),
     "num_warps": (4, 8),
-    "num_stages": (2, 3, 4, 5, 6, 8),
+    "num_stages": (2, 3, 4, 5, 6, 7, 8, 9, 10, 12),
     "band": (4, 8, 16),
     "swap": (False, True),
 }

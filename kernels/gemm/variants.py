@@ -1,6 +1,6 @@
 """From a configuration and the tensors' strides to a kernel's compile-time choices."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,8 @@ def check_knobs(knobs: Mapping[str, Any]) -> None:
     for knob in ("block_m", "block_n", "block_k"):
         check_power_of_two(knob, knobs[knob], 16, 256)
     check_power_of_two("num_warps", knobs["num_warps"], 1, 16)
-    for knob, most in (("split_k", MAX_SPLIT), ("num_stages", _MOST_STAGES), ("band", _MOST_BAND)):
+    check_power_of_two("band", knobs["band"], 1, _MOST_BAND)
+    for knob, most in (("split_k", MAX_SPLIT), ("num_stages", _MOST_STAGES)):
         if not 1 <= knobs[knob] <= most:
             raise InputError(f"config: {knob} must be from 1 to {most}, not {knobs[knob]}")
     if knobs.get("schedule", "tiled") not in ("tiled", "persistent", "specialised"):
@@ -51,7 +52,12 @@ def _alignment(tensors: Sequence[torch.Tensor], unit: int) -> int:
     return count if whole and all(rows_are_aligned(tensor, unit) for tensor in tensors) else 1
 
 
-def make_variant(calls: Sequence[Call], knobs: Mapping[str, Any], groups: int, split: bool) -> Variant:
+def _pieces(split_k: int) -> int:
+    """Few values, so that splits share compiles."""
+    return max(pieces for pieces in (0, 2, 4, 16) if pieces <= split_k)
+
+
+def make_variant(calls: Sequence[Call], knobs: Mapping[str, Any], groups: int, split_k: int) -> Variant:
     """Every call has its `out` by now."""
     a, b = [call.a for call in calls], [call.b for call in calls]
     results = [t for call in calls for t in (call.out, call.read_source, call.bias) if t is not None]
@@ -63,7 +69,7 @@ def make_variant(calls: Sequence[Call], knobs: Mapping[str, Any], groups: int, s
         block_k=knobs["block_k"],
         stages=knobs["num_stages"],
         swap=knobs["swap"],
-        split=split,
+        pieces=_pieces(split_k),
         persistent=knobs.get("schedule") == "persistent",
         a_unit=a_unit,
         b_unit=b_unit,
@@ -82,25 +88,29 @@ def make_variant(calls: Sequence[Call], knobs: Mapping[str, Any], groups: int, s
     )
 
 
-def epilogue_arguments(call: Call, out: torch.Tensor) -> tuple[Any, ...]:
+def epilogue_arguments(call: Call, out: Any, pointer: Callable[[Any], Any] = lambda t: t) -> tuple[Any, ...]:
     """The output, the source, the bias, alpha and beta, as every kernel takes them."""
-    source, bias, alpha, beta = call.read_source, call.bias, call.alpha, call.beta
+    _, _, _, bias, source, alpha, beta, _, _, _, _ = call
     return (
         out,
-        out if source is None else source,
-        out if bias is None else bias,
-        alpha if isinstance(alpha, torch.Tensor) else float(alpha),
-        beta if isinstance(beta, torch.Tensor) else float(beta),
+        out if source is None or call.read_source is None else pointer(source),
+        out if bias is None else pointer(bias),
+        alpha if type(alpha) is float else _factor(alpha),
+        beta if type(beta) is float else _factor(beta),
     )
+
+
+def _factor(factor: Factor) -> Factor:
+    return factor if isinstance(factor, torch.Tensor) else float(factor)
 
 
 def factor_stride(factor: Factor) -> int:
     return factor.stride(0) if isinstance(factor, torch.Tensor) and factor.numel() > 1 else 0
 
 
-def split_scratch(like: torch.Tensor, tiles: int, split_k: int, variant: Variant) -> tuple[Any, Any]:
-    """Partial sums and counters. They come from torch's allocator, so streams and graphs each get their own."""
-    if not variant.split:
+def split_scratch(like: torch.Tensor, tiles: int, slices: int, variant: Variant) -> tuple[Any, Any]:
+    """Partial sums and counters. From torch's allocator, so each stream and graph gets its own."""
+    if not variant.pieces:
         return None, None
-    partials = like.new_empty(tiles * split_k * variant.block_m * variant.block_n, dtype=torch.float32)
+    partials = like.new_empty(slices * variant.block_m * variant.block_n, dtype=torch.float32)
     return partials, like.new_empty(tiles, dtype=torch.int64)

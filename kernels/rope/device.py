@@ -20,7 +20,7 @@ def _head_starts(
     in_k = k[0] + (token * k[1] + (head - q_heads).to(tl.int64) * k[2])
     # As integers, because AMD's compiler cannot choose between pointers into two tensors.
     starts = tl.where(head < q_heads, in_q.to(tl.int64), in_k.to(tl.int64)).to(q[0].dtype)
-    if ALIGNED:
+    if ALIGNED and starts.numel > 1:  # the compiler makes a lone start a scalar, and then aborts on the hint
         starts = tl.multiple_of(starts, [16, 16, 16])
     return starts
 

@@ -2,7 +2,7 @@
 
 Clearing would cost a second launch, and a buffer kept between calls could not be shared by streams or
 graphs. So a counter in use carries a 40-bit mark above its count. A program that finds no mark sets it,
-with a count of 0, and the last one to count takes it off. The mark is a NaN in f16, bf16, f32 and f64 that
+with a count of 0, and the last one to use it takes it off. The mark is a NaN in f16, bf16, f32 and f64 that
 no arithmetic produces, so leftover data does not hold it.
 """
 
@@ -21,14 +21,14 @@ def peek(counter: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def join(counter: tl.tensor, peeked: tl.tensor) -> None:
-    """Every program must join before it first counts."""
+    """Every program must join before it first uses the counter."""
     marked = (peeked >> COUNT_BITS) == (_MARK >> COUNT_BITS)
     tl.atomic_cas(counter, peeked, tl.where(marked, peeked, _MARK), sem="relaxed")
 
 
 @triton.jit
-def count(counter: tl.tensor, total: tl.tensor, SEM: tl.constexpr) -> tl.tensor:
-    """Returns how many have counted before. There must be `total` counts in all."""
-    before = (tl.atomic_add(counter, 1, sem=SEM) - _MARK).to(tl.int32)
+def draw(counter: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Returns how many were drawn before. There must be `total` draws in all."""
+    before = (tl.atomic_add(counter, 1, sem="relaxed") - _MARK).to(tl.int32)
     tl.store(counter, 0, mask=before == total - 1)
     return before

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tiletune.kernels.gemm.device.tile import compute_tile, zero_rest
-from tiletune.kernels.gemm.device.tiles import count_row_tiles, locate, matrix, multiple, read_groups
+from tiletune.kernels.gemm.device.tiles import count_row_tiles, divide, locate, matrix, multiple, read_groups
 from tiletune.kernels.gemm.device.variant import Variant
 
 # Sizes and strides do not specialise the kernel, so shapes share its compiles. Variant tells what matters.
@@ -69,39 +69,44 @@ def grouped_kernel(
         table = read_groups(offs, offs_0, tl.arange(0, V.groups), groups, m, V.block_m)
         row_tiles = count_row_tiles(table, row_tiles)
     column_tiles = tl.cdiv(n, V.block_n)
-    parts = split_k if V.split else 1
     operands = matrix(a, a_0, a_1, V.a_unit, V.a_align), b, b_0, b_1, b_2, n, k
-    scratch = partials, counters, parts
 
+    # Whole waves of whole tiles come first, where the kernel is persistent. Only what is left is split.
+    done, parts = 0, split_k if V.pieces > 0 else 1
     if V.persistent:
+        done = row_tiles * column_tiles
+        if V.pieces > 0:
+            left = divide(done, tl.num_programs(0))[1]
+            parts = tl.minimum(parts, divide(tl.num_programs(0), tl.maximum(left, 1))[0])
+            done -= tl.where(parts > 1, left, 0)
         # Flattened, the next tile's loads overlap this one's epilogue.
-        for work in tl.range(
-            tl.program_id(0), row_tiles * column_tiles * parts, tl.num_programs(0), flatten=not V.split
-        ):
-            place = locate(work // parts, table, m, column_tiles, band, V)
-            _work(work, place, operands, a_tma, b_tma, results, scratch, V)
-    elif tl.program_id(0) < row_tiles * column_tiles * parts:
-        place = locate(tl.program_id(0) // parts, table, m, column_tiles, band, V)
-        _work(tl.program_id(0), place, operands, a_tma, b_tma, results, scratch, V)
+        for whole in tl.range(tl.program_id(0), done, tl.num_programs(0), flatten=True):
+            at = locate(divide(whole, column_tiles), table, m, column_tiles, band, V)
+            _work(at, operands, a_tma, b_tma, results, None, V)
+    if V.pieces > 0 or not V.persistent:
+        tile, part = divide(tl.program_id(0), parts)
+        turn = divide(done + tile, column_tiles)
+        if turn[0] < row_tiles:
+            place = locate(turn, table, m, column_tiles, band, V)
+            if V.pieces > 0:
+                _work(place, operands, a_tma, b_tma, results, (partials, counters, tile, part, parts), V)
+            else:
+                _work(place, operands, a_tma, b_tma, results, None, V)
 
-    if V.groups > 0:
-        if last < m:
-            zero_rest(results[0], last, m, n, tl.arange(0, 16), tl.arange(0, 64), V)
+    if V.groups > 0 and last < m:
+        zero_rest(results[0], last, m, n, tl.arange(0, 16), tl.arange(0, 64), V)
 
 
 @triton.jit
 def _work(
-    work: tl.tensor,
     place: tl.tuple,
     operands: tl.tuple,
     a_tma: tl.tensor_descriptor,
     b_tma: tl.tensor_descriptor,
     results: tl.tuple,
-    scratch: tl.tuple,
+    splitting: tl.tuple,
     V: Variant,
 ) -> None:
     a, b, b_0, b_1, b_2, n, k = operands
-    partials, counters, parts = scratch
     weights = matrix(b + place[0].to(tl.int64) * multiple(b_0, V.b_align), b_1, b_2, V.b_unit, V.b_align)
-    splitting = partials, counters, work // parts, work % parts, parts
     compute_tile((a, weights, n, k), a_tma, b_tma, results, splitting, place, V)

@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 
 from tiletune.kernels.gemm.device.tile import compute_tile
-from tiletune.kernels.gemm.device.tiles import in_bands, matrix
+from tiletune.kernels.gemm.device.tiles import divide, in_bands, matrix
 from tiletune.kernels.gemm.device.variant import Variant
 
 
 class Row(NamedTuple):
-    """A matrix is three words: its address and its two strides. `index` is the caller's, for alpha and beta."""
+    """A matrix is three words: its address and its two strides. `index` picks alpha and beta."""
 
     tiles: tuple[int, int]  # first, end
     index_m_n_k: tuple[int, int, int, int]
@@ -58,15 +58,15 @@ def listed_kernel(
     beta_0: tl.tensor,
     V: Variant,
 ) -> None:
-    parts = split_k if V.split else 1
-    tile = tl.program_id(0) // parts
+    parts = split_k if V.pieces > 0 else 1
+    tile, part = divide(tl.program_id(0), parts)
     index = tl.arange(0, V.groups)
     tile_ends = tl.load(table + index * _WORDS + 1, mask=index < problems, other=2**31)
     row = table + tl.sum((tile_ends <= tile).to(tl.int32), 0) * _WORDS
     m, n, k = tl.load(row + 3).to(tl.int32), tl.load(row + 4).to(tl.int32), tl.load(row + 5).to(tl.int32)
-    down, across = in_bands(
-        tile - tl.load(row).to(tl.int32), tl.cdiv(m, V.block_m), tl.cdiv(n, V.block_n), band
-    )
+    column_tiles = tl.cdiv(n, V.block_n)
+    down, across = divide(tile - tl.load(row).to(tl.int32), column_tiles)
+    down, across = in_bands(down, across, tl.cdiv(m, V.block_m), column_tiles, band)
     place = tl.load(row + 2).to(tl.int32), down * V.block_m, across * V.block_n, m
     a, b = _matrix_at(row + 6, like_a, V.a_unit, V.a_align), _matrix_at(row + 9, like_a, V.b_unit, V.b_align)
     results = (
@@ -76,5 +76,7 @@ def listed_kernel(
         (alpha, alpha_0),
         (beta, beta_0),
     )
-    splitting = partials, counters, tile, tl.program_id(0) % parts, parts
-    compute_tile((a, b, n, k), None, None, results, splitting, place, V)
+    if V.pieces > 0:
+        compute_tile((a, b, n, k), None, None, results, (partials, counters, tile, part, parts), place, V)
+    else:
+        compute_tile((a, b, n, k), None, None, results, None, place, V)

@@ -15,8 +15,16 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from tiletune.kernels.gemm.device import counter
 from tiletune.kernels.gemm.device.grouped import UNSPECIALISED
-from tiletune.kernels.gemm.device.tile import apply_epilogue, within, zero_rest
-from tiletune.kernels.gemm.device.tiles import block_of, count_row_tiles, locate, matrix, read_groups
+from tiletune.kernels.gemm.device.tile import apply_epilogue, zero_rest
+from tiletune.kernels.gemm.device.tiles import (
+    count_row_tiles,
+    divide,
+    locate,
+    matrix,
+    multiple,
+    ragged,
+    read_groups,
+)
 from tiletune.kernels.gemm.device.variant import Variant
 
 STAGING_BYTES = 8192  # four such buffers fit beside four stages of a 128×256×64 tile
@@ -35,6 +43,11 @@ def _ring(SLOTS: gl.constexpr) -> gl.tuple:
         mbarrier.init(full.index(slot), count=1)
         mbarrier.init(free.index(slot), count=2)
     return full, free
+
+
+@gluon.jit
+def _buffers(of: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(of.dtype, [COUNT] + of.block_type.shape, of.layout)  # noqa: RUF005
 
 
 @gluon.jit
@@ -96,7 +109,7 @@ def _load(
     tiles = row_tiles * column_tiles
     tile, turn, slot, phase = gl.program_id(0), 0, 0, 1
     while tile < tiles:
-        place = locate(tile, table, m, column_tiles, band, V)
+        place = locate(divide(tile, column_tiles), table, m, column_tiles, band, V)
         _announce(board, turn, place)
         group, row, column, end = place
         both = row + half < end
@@ -107,16 +120,24 @@ def _load(
             mbarrier.expect(arrival, b_tma.block_type.nbytes + a_tma.block_type.nbytes, pred=not both)
             corner = (group, at, column) if V.b_unit == 1 else (group, column, at)
             tma.async_copy_global_to_shared(b_tma, corner, arrival, b_ring.index(slot))
-            tma.async_copy_global_to_shared(a_tma, [row, at], arrival, a_ring.index(2 * slot))
-            tma.async_copy_global_to_shared(
-                a_tma, [row + half, at], arrival, a_ring.index(2 * slot + 1), both
-            )
+            tma.async_copy_global_to_shared(a_tma, ragged(row, end, at), arrival, a_ring.index(2 * slot))
+            lower = a_ring.index(2 * slot + 1)
+            tma.async_copy_global_to_shared(a_tma, ragged(row + half, end, at), arrival, lower, both)
             slot, phase = _advance(slot, phase, V.stages)
         if turn == 0:
             counter.join(tickets, peeked)
-        tile = gl.num_programs(0) + counter.count(tickets, tiles, "relaxed")
+        tile = gl.num_programs(0) + counter.draw(tickets, tiles)
         turn += 1
     _announce(board, turn, (-1, 0, 0, 0))
+
+
+@gluon.jit
+def _aligned(of: gl.tuple, V: Variant) -> gl.tuple:
+    """A `matrix`. What is known of the kernel's arguments does not reach a partition, so it is said again."""
+    pointer = of[0]
+    if V.out_align > 1:  # a hint needs an operation to stand on, and one that the compiler cannot fold away
+        pointer = gl.multiple_of((pointer.to(gl.int64) & -16).to(pointer.dtype), 16)
+    return matrix(pointer, of[1], of[2], V.out_unit, V.out_align)
 
 
 @gluon.jit
@@ -134,6 +155,8 @@ def _multiply(
     a_ring, b_ring, full, free = stages
     half: gl.constexpr = V.block_m // 2
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, V.block_n, 16])
+    out, source, bias, alpha, beta = results
+    results = _aligned(out, V), _aligned(source, V), _aligned(bias, V), alpha, beta
     turn, slot, phase = 0, 0, 0
     group, row, column, end = _next_place(board, turn)
     while group >= 0:
@@ -146,7 +169,8 @@ def _multiply(
                     b = b_ring.index(slot).reshape([V.block_k, V.block_n])
                 else:
                     b = b_ring.index(slot).reshape([V.block_n, V.block_k]).permute([1, 0])
-                pending = hopper.warpgroup_mma(a_ring.index(2 * slot + HALF), b, acc, is_async=True)
+                a = a_ring.index(2 * slot + HALF).reshape([half, V.block_k])
+                pending = hopper.warpgroup_mma(a, b, acc, is_async=True)
                 acc = hopper.warpgroup_mma_wait(1, [pending])
                 mbarrier.arrive(free.index(_before(slot, V.stages)), pred=at > 0)
                 slot, phase = _advance(slot, phase, V.stages)
@@ -178,13 +202,13 @@ def _store(
     """Halves `acc` until a piece fits a staging buffer. The two buffers take turns."""
     height: gl.constexpr = acc.shape[0]
     width: gl.constexpr = acc.shape[1]
-    if width > out_tma.block_type.shape[1]:
+    if width > out_tma.block_type.shape[3]:
         left, right = gl.split(gl.permute(gl.reshape(acc, [height, 2, width // 2]), [0, 2, 1]))
         _store(left, out_tma, staging, results, place, n, FIRST, V)
         _store(right, out_tma, staging, results, place, n, FIRST + width // 2, V)
     else:
         group, row, column, end = place
-        column += FIRST
+        column = multiple(column, V.block_n) + FIRST
         layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
         rows, columns = _indices(row, column, height, width, layout)
         piece = gl.convert_layout(acc, layout, assert_trivial=True)
@@ -192,16 +216,10 @@ def _store(
         buffer = staging.index(FIRST // width % 2)
         tma.store_wait(1)
         _sync_warpgroup()
-        buffer.store(values)
+        buffer.reshape([height, width]).store(values)
         hopper.fence_async_shared()
         _sync_warpgroup()
-        if row + height <= end:
-            tma.async_copy_shared_to_global(out_tma, [row, column], buffer)
-        else:  # TMA would write over the next group's rows
-            down, across = _indices(row, column, height, width, _ROWS_OF_16_BYTES)
-            pointers = block_of(results[0], down, across)
-            gl.store(pointers, buffer.load(_ROWS_OF_16_BYTES), mask=within(down, across, end, n, V))
-            tma.store_wait(0)  # with no store of its own, the next wait for all but one would miss the last
+        tma.async_copy_shared_to_global(out_tma, ragged(row, end, column), buffer)
 
 
 @gluon.jit
@@ -245,16 +263,16 @@ def specialised_kernel(
     V: Variant,
 ) -> None:
     results = (
-        matrix(out, out_0, out_1, V.out_unit, V.out_align),
-        matrix(source, source_0, source_1, V.out_unit, V.out_align),
-        matrix(bias, bias_0, bias_1, V.out_unit, V.out_align),
+        (out, out_0, out_1),
+        (source, source_0, source_1),
+        (bias, bias_0, bias_1),
         (alpha, alpha_0),
         (beta, beta_0),
     )
-    a_ring = gl.allocate_shared_memory(a_tma.dtype, [2 * V.stages] + a_tma.block_type.shape, a_tma.layout)
-    b_ring = gl.allocate_shared_memory(b_tma.dtype, [V.stages] + b_tma.block_type.shape, b_tma.layout)
-    upper = gl.allocate_shared_memory(out_tma.dtype, [2] + out_tma.block_type.shape, out_tma.layout)
-    lower = gl.allocate_shared_memory(out_tma.dtype, [2] + out_tma.block_type.shape, out_tma.layout)
+    a_ring = _buffers(a_tma, 2 * V.stages)
+    b_ring = _buffers(b_tma, V.stages)
+    upper = _buffers(out_tma, 2)
+    lower = _buffers(out_tma, 2)
     stage_full, stage_free = _ring(V.stages)
     place_full, place_free = _ring(_PLACES)
     stages = a_ring, b_ring, stage_full, stage_free
@@ -274,4 +292,4 @@ def specialised_kernel(
     )
     if V.groups > 0:
         rows, columns = _indices(0, 0, 16, 64, _ROWS_OF_16_BYTES)
-        zero_rest(results[0], gl.load(offs + (groups - 1) * offs_0), m, n, rows, columns, V)
+        zero_rest(_aligned(results[0], V), gl.load(offs + (groups - 1) * offs_0), m, n, rows, columns, V)

@@ -8,8 +8,8 @@ import triton.language as tl
 
 from tiletune.kernels.common.numerics import INTERPRETING, narrow, widen
 from tiletune.kernels.epilogue.device import epilogue, read_factor
-from tiletune.kernels.gemm.device import counter
-from tiletune.kernels.gemm.device.tiles import block_of, multiple
+from tiletune.kernels.gemm.device import counter, slices
+from tiletune.kernels.gemm.device.tiles import block_of, divide, multiple, ragged
 from tiletune.kernels.gemm.device.variant import Variant
 
 
@@ -23,21 +23,24 @@ def compute_tile(
     place: tl.tuple,
     V: Variant,
 ) -> None:
-    """`splitting` is the scratch for partial sums, the counters, this tile, this slice and the slice count."""
+    """`splitting` is None, or the partial sums, the counters, this tile, its slice and the slice count."""
     steps = tl.cdiv(operands[3], V.block_k)
-    if V.split:
+    if splitting is not None:
         partials, counters, tile, part, parts = splitting
+        group, row, column, end = place
         peeked = counter.peek(counters + tile)
-        acc = _multiply(operands, a_tma, b_tma, place, steps * part // parts, steps * (part + 1) // parts, V)
+        first, last = divide(steps * part, parts)[0], divide(steps * (part + 1), parts)[0]
+        acc = _multiply(operands, a_tma, b_tma, place, first, last, V)
         counter.join(counters + tile, peeked)
-        rows, columns = tl.arange(0, V.block_m), tl.arange(0, V.block_n)
         partials += tile.to(tl.int64) * parts * (V.block_m * V.block_n)
-        partials += rows[:, None] * V.block_n + columns[None, :]
-        inside = (rows < place[3] - place[1])[:, None]
-        tl.store(partials + part * (V.block_m * V.block_n), acc, mask=inside)
-        tl.debug_barrier()  # one thread counts, for the stores of all
-        if counter.count(counters + tile, parts, "acq_rel") == parts - 1:
-            _finish(_sum_slices(partials, inside, parts, V), results, place, operands[2], V)
+        rows, columns = tl.arange(0, V.block_m)[:, None], tl.arange(0, V.block_n)[None, :]
+        tl.store(partials + ((part * V.block_m + rows) * V.block_n + columns), acc, mask=rows < end - row)
+        first, step = slices.meet(counters + tile, part, parts, V)
+        height: tl.constexpr = V.block_m // V.pieces
+        for piece in range(first, V.pieces, step):
+            down = piece * height + tl.arange(0, height)[:, None]
+            total = slices.add_up(partials + (down * V.block_n + columns), down < end - row, parts, V)
+            _finish(total, results, (group, row + piece * height, column, end), operands[2], V)
     else:
         _finish(_multiply(operands, a_tma, b_tma, place, 0, steps, V), results, place, operands[2], V)
 
@@ -52,7 +55,7 @@ def _multiply(
     last: tl.tensor,
     V: Variant,
 ) -> tl.tensor:
-    """Sums steps `first` to `last` of K. TMA may read the next group's rows: they feed rows that nobody stores."""
+    """Sums steps `first` to `last` of K. Rows past the group's end read as zeros, which draw less power."""
     a, b, n, k = operands
     group, row, column, end = place
     rows, columns, depth = (
@@ -68,7 +71,7 @@ def _multiply(
             mask = (rows < end)[:, None] & (at + depth < a_k)[None, :]
             left = tl.load(block_of(a, rows, depth) + tl.cast(at, tl.int64) * a[2], mask=mask, other=0.0)
         elif V.a_unit == 1:
-            left = a_tma.load([row, at])
+            left = a_tma.load(ragged(row, end, at)).reshape(V.block_m, V.block_k)
         else:
             left = a_tma.load([at, row]).T
         if b_tma is None:
@@ -90,21 +93,6 @@ def _multiply(
 
 
 @triton.jit
-def _sum_slices(partials: tl.tensor, inside: tl.tensor, parts: tl.tensor, V: Variant) -> tl.tensor:
-    """Always in the same order, whichever program does it, so results repeat bit for bit."""
-    size: tl.constexpr = V.block_m * V.block_n
-    in_flight: tl.constexpr = (
-        16 if size <= 1024 else 8 if size <= 2048 else 4 if size <= 4096 else 2 if size <= 8192 else 1
-    )
-    total = tl.zeros((V.block_m, V.block_n), tl.float32)
-    for first in range(0, parts, in_flight):
-        for i in tl.static_range(in_flight):
-            mask = inside & (first + i < parts)
-            total += tl.load(partials + (first + i) * size, mask=mask, other=0.0, cache_modifier=".cg")
-    return total
-
-
-@triton.jit
 def _finish(
     acc: tl.tensor,
     results: tl.tuple,
@@ -113,10 +101,10 @@ def _finish(
     V: Variant,
 ) -> None:
     group, row, column, end = place
-    rows = row + tl.arange(0, V.block_m)
-    if V.block_m * V.block_n > 16384:
+    rows = row + tl.arange(0, acc.shape[0])
+    if acc.numel > 16384:
         # A store goes through shared memory. By halves, it fits beside a full pipeline.
-        halves = acc.reshape(V.block_m, 2, V.block_n // 2).permute(0, 2, 1).split()
+        halves = acc.reshape(acc.shape[0], 2, V.block_n // 2).permute(0, 2, 1).split()
         for i in tl.static_range(2):
             columns = column + i * (V.block_n // 2) + tl.arange(0, V.block_n // 2)
             _store(halves[i], results, group, rows, columns, end, n, V)

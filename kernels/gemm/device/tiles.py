@@ -6,6 +6,7 @@ column, so that the programs running at one time share rows of A and columns of 
 
 import triton
 import triton.language as tl
+from triton.tools.ragged_tma import to_ragged_indices
 
 from tiletune.kernels.gemm.device.variant import Variant
 
@@ -27,7 +28,7 @@ def read_groups(
     starts = tl.load(offs + (index - 1) * stride, mask=(index > 0) & (index < groups), other=0)
     starts = tl.minimum(tl.maximum(starts, 0), m)
     ends = tl.minimum(tl.maximum(ends, starts), m)
-    counts = (ends - starts + (BLOCK_M - 1)) // BLOCK_M
+    counts = divide(ends - starts + (BLOCK_M - 1), BLOCK_M)[0]
     tile_ends = tl.cumsum(counts, 0)
     return index, starts, ends, tile_ends - counts, tile_ends
 
@@ -38,29 +39,49 @@ def count_row_tiles(table: tl.tuple, most: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def in_bands(tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, band: tl.tensor) -> tl.tuple:
-    """The row tile and the column tile of a group's `tile`-th."""
-    top = tile // (band * column_tiles) * band
-    height = tl.minimum(band, row_tiles - top)
-    within = tile - top * column_tiles
-    return top + within % height, within // height
+def divide(x: tl.tensor, y: tl.tensor) -> tl.tuple:
+    """Quotient and remainder of numbers that are not negative, which saves the handling of signs."""
+    quotient = (tl.cast(x, tl.uint32) // tl.cast(y, tl.uint32)).to(tl.int32)
+    return quotient, x - quotient * y
+
+
+@triton.jit
+def in_bands(
+    down: tl.tensor, across: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, band: tl.tensor
+) -> tl.tuple:
+    """The row tile and column tile that take the turn of (down, across). `band` is a power of two."""
+    top = down & -band
+    across, below = divide((down - top) * column_tiles + across, tl.minimum(band, row_tiles - top))
+    return top + below, across
 
 
 @triton.jit
 def locate(
-    tile: tl.tensor, table: tl.tuple, m: tl.tensor, column_tiles: tl.tensor, band: tl.tensor, V: Variant
+    turn: tl.tuple, table: tl.tuple, m: tl.tensor, column_tiles: tl.tensor, band: tl.tensor, V: Variant
 ) -> tl.tuple:
-    """A tile's group, first row and first column, and its group's end row. `table` is None for a dense GEMM."""
+    """A tile's group, first row and first column, and its group's end row.
+
+    `turn` is the tile's number divided by `column_tiles`. `table` is None for a dense GEMM.
+    """
+    down, across = turn
     if table is None:
-        group, start, end = tile * 0, 0, m
+        group, start, end = down * 0, 0, m
     else:
         index, starts, ends, tile_starts, tile_ends = table
-        row_tile = tile // column_tiles
-        mine = ((tile_starts <= row_tile) & (row_tile < tile_ends)).to(tl.int32)
+        mine = ((tile_starts <= down) & (down < tile_ends)).to(tl.int32)
         group, start, end = tl.sum(mine * index, 0), tl.sum(mine * starts, 0), tl.sum(mine * ends, 0)
-        tile -= tl.sum(mine * tile_starts, 0) * column_tiles
-    down, across = in_bands(tile, (end - start + (V.block_m - 1)) // V.block_m, column_tiles, band)
+        down -= tl.sum(mine * tile_starts, 0)
+    down, across = in_bands(
+        down, across, divide(end - start + (V.block_m - 1), V.block_m)[0], column_tiles, band
+    )
     return group, start + down * V.block_m, across * V.block_n, end
+
+
+@triton.jit
+def ragged(row: tl.tensor, end: tl.tensor, column: tl.tensor) -> tl.tuple:
+    """A block's corner in a ragged descriptor, such that the rows from `end` on are out of bounds."""
+    first, second, third = to_ragged_indices(0, end, row)
+    return first, second, third, column
 
 
 @triton.jit

@@ -11,7 +11,7 @@ class Variant(NamedTuple):
     block_k: int
     stages: int
     swap: bool  # compute the transpose, so that the weights fill the 64-row side of wgmma
-    split: bool
+    pieces: int  # how many programs share the sum over split-K slices; 0 for no split
     persistent: bool
     a_unit: int  # which of A's two dimensions has stride 1; -1 for neither
     b_unit: int

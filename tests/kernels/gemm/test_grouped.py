@@ -42,7 +42,14 @@ def test_listed_cases_at_their_stated_size(device, dtype, layout, name):
     a, b, offs = operands(ms, n, k, device, DTYPES[dtype], layout)
     wanted = expected(a, b, offs)
     for split in splits:
-        config = {"split_k": split, "block_m": 64, "block_n": 64, "block_k": 32, "num_stages": 3, "swap": False}
+        config = {
+            "split_k": split,
+            "block_m": 64,
+            "block_n": 64,
+            "block_k": 32,
+            "num_stages": 3,
+            "swap": False,
+        }
         assert_equal(tiletune.grouped_gemm(a, b, offs, config=config), wanted)
         check_random(device, config, ms=ms, n=n, k=k, dtype=dtype, layout=layout)
 
@@ -143,7 +150,9 @@ def test_many_tiles_repeat_bit_for_bit(device, config):
 
 @pytest.mark.gpu
 def test_f32_follows_torchs_tf32_setting(device, monkeypatch):
-    a, b, offs = (x.normal_() if x.is_floating_point() else x for x in operands([64], 64, 256, device, torch.float32))
+    a, b, offs = (
+        x.normal_() if x.is_floating_point() else x for x in operands([64], 64, 256, device, torch.float32)
+    )
     errors = {}
     for precision in ("ieee", "tf32"):
         monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)

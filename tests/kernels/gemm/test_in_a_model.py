@@ -15,7 +15,11 @@ def layer(a, b, offs, bias, residual):
 
 
 def arguments(device, ms=(9, 14)):
-    return *operands(ms, 32, 128, device), integers(2, 32, device=device), integers(sum(ms), 32, device=device)
+    return (
+        *operands(ms, 32, 128, device),
+        integers(2, 32, device=device),
+        integers(sum(ms), 32, device=device),
+    )
 
 
 def test_compiles_as_one_graph_for_any_token_count(device):

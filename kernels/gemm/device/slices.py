@@ -1,0 +1,49 @@
+"""Split-K in one launch: the programs of a tile store their partial sums, meet, and share the adding.
+
+The tile's rows are cut into pieces, which the slices take in turn. For that each must wait for the others,
+which may not have started. So one that has waited long gives up for all, and the last to arrive then adds
+every piece: nothing can deadlock. Slices are added in the same order either way.
+
+They meet at a `counter`. Its first byte counts arrivals, the second holds GAVE_UP, the third departures.
+"""
+
+import triton
+import triton.language as tl
+
+from tiletune.kernels.common.numerics import INTERPRETING
+from tiletune.kernels.gemm.device.variant import Variant
+
+_GAVE_UP = tl.constexpr(1 << 8)
+_POLLS = tl.constexpr(1 if INTERPRETING else 32)  # about 0.4 µs each
+
+
+@triton.jit
+def meet(counter: tl.tensor, part: tl.tensor, parts: tl.tensor, V: Variant) -> tl.tuple:
+    """Call it once this slice's sums are stored. Returns the first piece for it to add, and the step."""
+    tl.debug_barrier()  # one thread counts, for the stores of all
+    state = tl.atomic_add(counter, 1, sem="acq_rel") + 1
+    is_last = state & 255 == parts
+    polls = 0
+    while (part < V.pieces) & (state & 511 < parts):
+        if polls < _POLLS:
+            state = tl.atomic_add(counter, 0, sem="acquire")
+        else:
+            seen = tl.atomic_cas(counter, state, state | _GAVE_UP, sem="acquire")
+            state = tl.where(seen == state, state | _GAVE_UP, seen)
+        polls += 1
+    # Departures sum to 256: the last carries into the mark and so takes it off, with no answer to wait for.
+    tl.atomic_add(counter, tl.where(part == 0, 257 - parts, 1).to(tl.int64) << 16, sem="relaxed")
+    shared = state & _GAVE_UP == 0
+    return tl.where(shared, part, tl.where(is_last, 0, V.pieces)), tl.where(shared, parts, 1)
+
+
+@triton.jit
+def add_up(partials: tl.tensor, inside: tl.tensor, parts: tl.tensor, V: Variant) -> tl.tensor:
+    """`partials` points to a piece of the first slice."""
+    in_flight: tl.constexpr = min(max(16384 // partials.numel, 1), 2 * V.pieces)
+    total = tl.zeros(partials.shape, tl.float32)
+    for first in range(0, parts, in_flight):
+        for i in tl.static_range(in_flight):
+            places = partials + (first + i) * (V.block_m * V.block_n)
+            total += tl.load(places, mask=inside & (first + i < parts), other=0.0, cache_modifier=".cg")
+    return total
