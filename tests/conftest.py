@@ -1,6 +1,9 @@
 """Chooses the GPU or the interpreter before Triton is imported, and keeps tests out of the user's data."""
 
 import os
+import signal
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and waiting BLAS threads spin
 
 import pytest
 import torch
@@ -8,8 +11,14 @@ import torch
 HAS_GPU = os.environ.get("TRITON_INTERPRET") != "1" and torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    from support.interpreter import skip_idle_work
+
+    skip_idle_work()
 for name in [name for name in os.environ if name.startswith("TILETUNE_") and "_TEST_" not in name]:
     del os.environ[name]
+# A shell's background job ignores Ctrl-C, and so would the programs that tests start and then interrupt.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
