@@ -15,7 +15,6 @@ import triton
 from triton.backends.nvidia.driver import make_tensordesc_arg
 
 _MOST_MAPS = 256  # a model's layers, each with its own weights
-_UNUSED = (None,) * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)  # one more in Triton 3.8
 _HOOKS = triton.knobs.runtime
 
 
@@ -29,7 +28,8 @@ class TensorMaps(dict[int, list[Any]]):
         if len(self) >= _MOST_MAPS:
             self.clear()
         (descriptor,) = self._pattern[SimpleNamespace(data_ptr=lambda: address)]
-        arguments = self[address] = make_tensordesc_arg(descriptor, self._metadata, *_UNUSED)
+        unused = (None,) * (make_tensordesc_arg.__code__.co_argcount - 2)  # Triton 3.8 takes one more
+        arguments = self[address] = make_tensordesc_arg(descriptor, self._metadata, *unused)
         return arguments
 
 
