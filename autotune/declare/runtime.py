@@ -1,7 +1,6 @@
 """The device and the software that this process runs kernels on."""
 
 import functools
-from typing import Any
 
 import pynvml
 import torch

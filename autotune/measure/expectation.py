@@ -116,7 +116,7 @@ class Expectation:
 
 def _bounds(tolerance: Any) -> tuple[float, ...]:
     """The error allowed as a share of the scale, then rtol and atol."""
-    bounds = (tolerance, 0.0, 0.0)
+    bounds: tuple[Any, ...] = (tolerance, 0.0, 0.0)
     if isinstance(tolerance, Mapping) and tolerance.keys() <= {"rtol", "atol"}:
         bounds = (0.0, tolerance.get("rtol", 0.0), tolerance.get("atol", 0.0))
     elif isinstance(tolerance, tuple | list) and len(tolerance) == 2:

@@ -126,16 +126,17 @@ def _as_one_factor(name: str, items: Sequence[Any], count: int, device: torch.de
 
 def split_list(a_list: Any, b_list: Any, **epilogue: Any) -> list[Call]:
     """The checked calls of a list. alpha and beta stay whole, as the kernel indexes them."""
-    lists = {"a": a_list, "b": b_list} | {
-        name: epilogue.pop(name, None) for name in ("bias", "source", "out")
-    }
+    lists = {"a": a_list, "b": b_list}
+    lists |= {name: epilogue.pop(name, None) for name in ("bias", "source", "out")}
     for name, items in lists.items():
         shown = f"{name}_list" if name in "ab" else name
-        if not isinstance(items, list | tuple) and (items is not None or name in "ab"):
+        if items is None and name not in "ab":
+            continue
+        if not isinstance(items, list | tuple):
             raise InputError(f"{shown} must be a list of tensors, not {type(items).__name__}")
-        if items is not None and len(items) != len(a_list):
+        if len(items) != len(a_list):
             raise InputError(f"{shown} has {len(items)} items, but a_list has {len(a_list)}")
-        for i, item in enumerate(items or ()):
+        for i, item in enumerate(items):
             if not isinstance(item, Tensor):
                 raise InputError(f"{shown}[{i}] must be a tensor, not {type(item).__name__}")
             if (item.dtype, item.device) != (items[0].dtype, items[0].device):

@@ -28,4 +28,4 @@ class Variant(NamedTuple):
     beta_in_memory: bool
 
     def as_argument(self) -> "Variant":
-        return self._make(map(tl.constexpr, self))
+        return Variant._make(map(tl.constexpr, self))
