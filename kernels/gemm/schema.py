@@ -23,7 +23,11 @@ LIST_SPACE: dict[str, tuple[Any, ...]] = {
     "band": (4, 8, 16),
     "swap": (False, True),
 }
-SPACE = LIST_SPACE | {"tma": (False, True), "schedule": ("tiled", "persistent", "specialised")}
+SPACE: dict[str, tuple[Any, ...]] = {
+    **LIST_SPACE,
+    "tma": (False, True),
+    "schedule": ("tiled", "persistent", "specialised"),
+}
 
 _COMMON = (
     DTYPE,
