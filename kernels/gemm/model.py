@@ -19,9 +19,10 @@ _SHARED_BYTES = {"sm_80": 166_912, "sm_90": 232_448, "sm_100": 232_448, "gfx942"
 _LEAST_SHARED_BYTES = 65_536
 _STAGING_BYTES = 33_792
 # In a microsecond: what one multiprocessor multiplies and draws from L2, and what all draw from memory.
-_MACS, _L2_BYTES, _MEMORY_BYTES = 3.2e6, 105e3, 3.1e6
-_LATENCY_US = 0.8
-_SHORTLIST_WITHIN = 2.0
+_MACS, _L2_BYTES, _MEMORY_BYTES = 3.2e6, 125e3, 3.1e6
+# From asking for a stage to having it; what a tile spends outside its loop; and the meeting of its slices.
+_LOAD_US, _ENDS_US, _MEET_US = 1.35, 0.8, 3.2
+_SHORTLIST_WITHIN = 1.3
 
 
 class Tiling(NamedTuple):
@@ -37,12 +38,15 @@ class Tiling(NamedTuple):
 
 # What a call falls back on: few, so that choosing is quick and a model needs few compiles.
 _DEFAULTS = (
+    Tiling(16, 32, 128, 4, 6),
     Tiling(16, 64, 128, 4, 5, swap=True),
-    Tiling(16, 128, 128, 4, 4, swap=True),
+    Tiling(16, 64, 128, 4, 10, swap=True),
+    Tiling(16, 128, 128, 4, 3, swap=True),
     Tiling(32, 64, 128, 4, 4, swap=True),
     Tiling(32, 128, 64, 4, 5, swap=True),
-    Tiling(64, 32, 128, 4, 6),
-    Tiling(64, 64, 128, 4, 5),
+    Tiling(64, 32, 128, 4, 9),
+    Tiling(64, 64, 128, 4, 7),
+    Tiling(64, 128, 128, 4, 4),
     Tiling(64, 128, 64, 4, 4),
     Tiling(128, 128, 64, 8, 3),
     Tiling(128, 128, 64, 8, 6, schedule="specialised"),
@@ -95,37 +99,49 @@ class Work:
     def stage_bytes(self, t: Tiling) -> int:
         return (t.block_m + t.block_n) * t.block_k * self.size
 
-    def fits(self, t: Tiling) -> bool:
+    def fits(self, t: Tiling, programs: int = 1) -> bool:
         beside = 1024 if t.schedule == "tiled" else _STAGING_BYTES
         allowed = self.specialises or t.schedule != "specialised"
-        return allowed and t.num_stages * self.stage_bytes(t) + beside <= self.shared_bytes
+        return allowed and programs * (t.num_stages * self.stage_bytes(t) + beside) <= self.shared_bytes
 
     def splits(self, t: Tiling) -> list[int]:
         """Splitting K pays only while it fills the device."""
         tiles, k = self.tiles(t.block_m, t.block_n)
+        if t.schedule == "persistent":  # it splits only its last wave, and no further than fills the device
+            return [1, 4] if 0 < 2 * (tiles % self.multiprocessors) <= self.multiprocessors else [1]
         most = min(4 * self.multiprocessors / tiles, k / t.block_k / 2) if t.schedule == "tiled" else 1
         return [split for split in SPACE["split_k"] if split == 1 or split <= most]
+
+    def depths(self, t: Tiling) -> list[int]:
+        """The deepest pipelines at which one, two or three programs share a multiprocessor."""
+        sharing = (1, 2, 3) if t.schedule == "tiled" else (1,)
+        useful = max(3, math.ceil(self.largest[2] / t.block_k) + 1)
+        deeper = [t._replace(num_stages=stages) for stages in SPACE["num_stages"] if 3 <= stages <= useful]
+        deepest = {max((d.num_stages for d in deeper if self.fits(d, count)), default=0) for count in sharing}
+        return sorted(deepest - {0})
 
     def estimate_us(self, t: Tiling, split: int) -> float:
         tiles, k = self.tiles(t.block_m, t.block_n)
         area, stage_bytes = t.block_m * t.block_n, self.stage_bytes(t)
-        steps = math.ceil(math.ceil(k / t.block_k) / split)
-        turns = math.ceil(tiles * split / self.multiprocessors)
+        steps = math.ceil(k / t.block_k)
+        if t.schedule == "tiled":
+            steps, turns = math.ceil(steps / split), float(math.ceil(tiles * split / self.multiprocessors))
+        else:
+            turns, left = divmod(tiles, self.multiprocessors)
+            turns += 1 / min(split, self.multiprocessors // left) if left else 0
         room = min(self.shared_bytes // (t.num_stages * stage_bytes), 32_768 // area, 32 // t.num_warps)
         together = max(1, min(turns, room)) if t.schedule == "tiled" else 1
         # A narrow tile keeps the tensor cores waiting for shared memory.
         math_us = area * t.block_k / self.macs * max(1.0, 0.78 + 19 / t.block_m + 19 / t.block_n)
         load_us = stage_bytes / _L2_BYTES * (1.0 if t.tma else 1.15)
-        wait_us = _LATENCY_US / (min(t.num_stages - 1, steps) * together or 1)
-        ends_us = (
-            (_LATENCY_US + area / 2e4) / together * {"tiled": 1.0, "persistent": 0.6}.get(t.schedule, 0.35)
-        )
+        wait_us = _LOAD_US / (min(t.num_stages - 1, steps) * together or 1)
+        ends_us = (_ENDS_US + area / 2e4) / together * {"tiled": 1.0, "persistent": 0.6}.get(t.schedule, 0.35)
         busy_us = turns * (steps * (max(math_us, load_us, wait_us) + 0.1 * wait_us) + ends_us)
-        if t.schedule == "specialised":  # it skips the empty half of a group's last tile
+        if t.schedule == "specialised" and turns > 1:  # it skips the empty half of a group's last tile
             busy_us *= 0.3 + 0.35 * self.tiles(t.block_m // 2, t.block_n)[0] / tiles
         memory_us = self.bytes / _MEMORY_BYTES
         rows = min(t.block_m, self.largest[0])
-        reduce_us = 0.0 if split == 1 else 1.5 + (split + 1) * rows * t.block_n * 4 / _L2_BYTES
+        reduce_us = 0.0 if split == 1 else _MEET_US + (2 + split / 16) * rows * t.block_n * 4 / _L2_BYTES
         start_us = 5.5 + (0.5 if t.schedule == "specialised" else 0.0)
         return start_us + (busy_us**4 + memory_us**4) ** 0.25 + reduce_us
 
@@ -140,20 +156,23 @@ class Work:
         limits = [max(2 * side - 1, least) for side, least in zip(self.largest, (16, 32, 64), strict=True)]
         knobs = ("block_m", "block_n", "block_k")
         blocks = [[b for b in SPACE[knob] if b <= most] for knob, most in zip(knobs, limits, strict=True)]
-        for (m, n, k), stages in itertools.product(itertools.product(*blocks), SPACE["num_stages"]):
-            stage_bytes, area = (m + n) * k * self.size, m * n
-            too_deep = stages > max(3, math.ceil(self.largest[2] / k) + 1)
-            if area > 32_768 or n < 32 or k * self.size < 128 or stage_bytes < 8192 or stages < 3 or too_deep:
-                continue
-            for warps in (4,) if area < 16_384 else (4, 8) if area == 16_384 else (8,):
-                plain = Tiling(m, n, k, warps, stages, swap=m < 64 and n >= 64, tma=self.has_tma)
-                yield plain
-                if self.has_tma and area < 16_384:
-                    yield plain._replace(tma=False)
-                if self.has_tma and self.tiles(m, n)[0] > self.multiprocessors:
-                    yield plain._replace(schedule="persistent")
-            if m >= 128 and n >= 64:
-                yield Tiling(m, n, k, 8, stages, schedule="specialised")
+        for m, n, k in itertools.product(*blocks):
+            if m * n <= 32_768 and n >= 32 and k * self.size >= 128 and (m + n) * k * self.size >= 8192:
+                for kind in self._kinds(m, n, k):
+                    yield from (kind._replace(num_stages=stages) for stages in self.depths(kind))
+
+    def _kinds(self, m: int, n: int, k: int) -> Iterator[Tiling]:
+        """The ways to run one size of tile, each with its depth still to be chosen."""
+        area = m * n
+        for warps in (4,) if area < 16_384 else (4, 8) if area == 16_384 else (8,):
+            plain = Tiling(m, n, k, warps, 0, swap=m < 64 and n >= 64, tma=self.has_tma)
+            yield plain
+            if self.has_tma and area < 16_384:
+                yield plain._replace(tma=False)
+            if self.has_tma and self.tiles(m, n)[0] > self.multiprocessors:
+                yield plain._replace(schedule="persistent")
+        if m >= 128 and n >= 64:
+            yield Tiling(m, n, k, 8, 0, schedule="specialised")
 
 
 def shortlist(shape: Shape, device: Device) -> list[Config]:
