@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from typing import Annotated
 
 import typer
 
@@ -25,11 +26,25 @@ COMMANDS = {
 }
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"tiletune {version('tiletune')}")
+        raise typer.Exit
+
+
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Tune Triton kernels, keep what was seen to be right, and serve the fastest."""
+
+
 def build(names: list[str]) -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-    app.callback(help="Tune Triton kernels, keep what was seen to be right, and serve the fastest.")(
-        lambda: None
-    )
+    app.callback()(_program)
     for name in names:
         module = importlib.import_module(f"tiletune.autotune.cli.{COMMANDS[name]}")
         app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)

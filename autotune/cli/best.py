@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from tiletune.autotune.cli.options import AsJson, Database, Fields, Kernel, pairs
-from tiletune.autotune.cli.output import brief, notice, print_json, print_line
+from tiletune.autotune.cli.output import brief, in_order, notice, print_json, print_line
 from tiletune.autotune.lookup import machine, sources
 from tiletune.autotune.lookup.library import Library
 from tiletune.autotune.lookup.targets import stored_name
@@ -83,7 +83,7 @@ def _show(answer: Answer, schema: Schema) -> None:
     error = "" if trial.error is None else f", error {trial.error:.2g}"
     simulated = " (simulated: says nothing of a GPU)" if study.device.simulated else ""
     rows = {
-        "config": answer.config,
+        "config": in_order(answer.config, schema),
         "match": match + (", shipped with tiletune" if answer.winner.shipped else ""),
         "tuned on": brief(study.shape, schema),
         "device": study.device.name,

@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tiletune.autotune.values.mappings import Shape, spell
+from tiletune.autotune.values.mappings import Config, Shape, spell
 from tiletune.autotune.values.schema import Schema
 
 errors = Console(stderr=True, markup=False, highlight=False, emoji=False)
@@ -46,6 +46,11 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     if not console.is_terminal:
         console.width = _UNWRAPPED
     console.print(table)
+
+
+def in_order(config: Config, schema: Schema) -> Config:
+    """The knobs in the order declared. A stored configuration has them by name."""
+    return Config({knob: config[knob] for knob in schema.space if knob in config} | config)
 
 
 def brief(shape: Shape, schema: Schema | None = None) -> str:

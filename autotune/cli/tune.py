@@ -1,5 +1,6 @@
 """`tiletune tune`"""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ import typer
 
 from tiletune.autotune.cli import figures
 from tiletune.autotune.cli.options import AsJson, Database, Fields, OptionalKernel, Suite, Timeout, pairs
-from tiletune.autotune.cli.output import brief, notice, print_json, print_line, print_table
+from tiletune.autotune.cli.output import brief, in_order, notice, print_json, print_line, print_table
 from tiletune.autotune.values.errors import InputError, unknown
 from tiletune.autotune.values.fields import Field
 from tiletune.autotune.values.records import Trial
@@ -66,7 +67,11 @@ def command(
         counts = Field("--tokens", "ints", minimum=1).parse(tokens)
         entries = model_suite(model, counts, tp, ep) if model else entries_of(kernel, fields, suite, db)
         if dry_run:
-            print(to_json_lines(entries).rstrip("\n"))
+            lines = to_json_lines(entries)
+            if as_json:
+                print_json({"items": [json.loads(line) for line in lines.splitlines()]})
+            else:
+                print(lines.rstrip("\n"))
             return
         fixed = {knob: values.split(",") for knob, values in pairs(fix, "KNOB=V,V").items()}
         options = Options(budget, strategy, fixed, retry_failed=retry_failed)
@@ -117,7 +122,8 @@ def _show(results: Sequence["Result"], elapsed_s: float) -> None:
         over_default = figures.gain(default.latency_us, latency_us) if default and real else None
         speed = figures.rate(winner.workload, latency_us) if real else "simulated"
         cells = figures.micros(latency_us), speed, figures.times(over_default), figures.times(gains[-1])
-        rows.append([label, str(winner.trial.config), *cells])
+        config = in_order(winner.trial.config, result.request.kernel.schema)
+        rows.append([label, str(config), *cells])
     print_table(["shape", "winner", ">µs", ">rate", ">vs default", ">vs torch"], rows)
     measured, reused = sum(r.measured for r in results), sum(r.reused for r in results)
     counts = f"{measured} configuration{'' if measured == 1 else 's'} measured and {reused} reused"
