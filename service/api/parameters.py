@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Annotated, Any
 
 from fastapi import Query, Request
+from pydantic import BeforeValidator
 from starlette.exceptions import HTTPException
 
 from tiletune.autotune.lookup.library import Library
@@ -15,6 +16,8 @@ from tiletune.service.limits import MAX_PAGE
 Fields = dict[str, Any]
 Cursor = Annotated[int | None, Query(ge=0, le=MAX_INT, description="`next` from the page before.")]
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE, description="The most items on a page.")]
+# A script that fills in a template such as `?status=&run=` leaves blank the filters that it does not want.
+BLANK_IS_NONE = BeforeValidator(lambda value: None if value == "" else value)
 
 
 def query_fields(request: Request, reserved: Collection[str]) -> Fields:

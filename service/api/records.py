@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
+from pydantic import Field
 
 from tiletune.autotune.runs.report import timestamp
 from tiletune.autotune.store.stored import StoredKernel, StoredTrial
@@ -13,6 +14,7 @@ from tiletune.autotune.values.fields import MAX_INT
 from tiletune.autotune.values.records import Status
 from tiletune.autotune.values.schema import Schema
 from tiletune.service.api.parameters import (
+    BLANK_IS_NONE,
     Cursor,
     Limit,
     current_library,
@@ -51,8 +53,8 @@ def devices(request: Request) -> Response:
 def trials(
     request: Request,
     kernel: Annotated[Text | None, Query(examples=["gemm"])] = None,
-    status: Status | None = None,
-    run: Annotated[int | None, Query(ge=0, le=MAX_INT)] = None,
+    status: Annotated[Status | None, BLANK_IS_NONE] = None,
+    run: Annotated[Annotated[int, Field(ge=0, le=MAX_INT)] | None, BLANK_IS_NONE] = None,
     device: Text | None = None,
     cursor: Cursor = None,
     limit: Limit = 100,

@@ -14,7 +14,7 @@ from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.fields import MAX_INT
 from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.schema import Schema
-from tiletune.service.api.parameters import Cursor, Fields, Limit, current_library, cursor_text
+from tiletune.service.api.parameters import BLANK_IS_NONE, Cursor, Fields, Limit, current_library, cursor_text
 from tiletune.service.guard import may_change_runs
 from tiletune.service.limits import MAX_QUEUED_RUNS, MAX_SIZE, MAX_VOLUME
 from tiletune.service.models import runs as models
@@ -48,7 +48,10 @@ def start_run(
 
 @router.get("/v1/runs", response_model=models.Runs)
 def list_runs(
-    request: Request, state: State | None = None, cursor: Cursor = None, limit: Limit = 100
+    request: Request,
+    state: Annotated[State | None, BLANK_IS_NONE] = None,
+    cursor: Cursor = None,
+    limit: Limit = 100,
 ) -> Response:
     """Runs, newest first, those made on the command line too."""
     runs = Runs(request.app.state.store)

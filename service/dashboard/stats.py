@@ -13,12 +13,13 @@ from tiletune.autotune.store.stats.failures import Failures, failures
 from tiletune.autotune.store.stats.history import History
 from tiletune.autotune.store.stats.knobs import KnobEffects, knob_effects
 from tiletune.autotune.store.stats.shapes import ShapeRow, State
-from tiletune.service.api.parameters import Cursor, Limit
+from tiletune.service.api.parameters import BLANK_IS_NONE, Cursor, Limit
 from tiletune.service.dashboard import finding
 from tiletune.service.models.common import Next, Text
 from tiletune.service.responses import tagged
 
 router = APIRouter(prefix="/v1/stats", tags=["stats"])
+Filter = Annotated[Text | None, BLANK_IS_NONE]
 Sort = Annotated[
     board.Order, Query(description="Rising, or falling after a `-`. `gain` is over the default.")
 ]
@@ -44,7 +45,7 @@ def _reply(request: Request, document: Any) -> Response:
 
 
 @router.get("/overview", response_model=Overview, summary="What is tuned, stale or broken, and the gains")
-def overview(request: Request, kernel: Text | None = None, device: Text | None = None) -> Response:
+def overview(request: Request, kernel: Filter = None, device: Filter = None) -> Response:
     groups = request.app.state.board.groups(kernel, device)
     return _reply(request, Overview([group.summary for group in groups]))
 
@@ -52,9 +53,9 @@ def overview(request: Request, kernel: Text | None = None, device: Text | None =
 @router.get("/shapes", response_model=Shapes, summary="Shapes, with their winners, gains and states")
 def shapes(
     request: Request,
-    kernel: Text | None = None,
-    device: Text | None = None,
-    state: State | None = None,
+    kernel: Filter = None,
+    device: Filter = None,
+    state: Annotated[State | None, BLANK_IS_NONE] = None,
     q: finding.Search = "",
     sort: Sort = "newest",
     cursor: Cursor = None,
@@ -74,11 +75,11 @@ def shape_history(request: Request, shape_key: Text) -> Response:
 
 
 @router.get("/failures", response_model=Failures, summary="Failures by status and cause")
-def failures_by_cause(request: Request, kernel: Text | None = None, device: Text | None = None) -> Response:
+def failures_by_cause(request: Request, kernel: Filter = None, device: Filter = None) -> Response:
     return _reply(request, failures(request.app.state.store, kernel, device))
 
 
 @router.get("/knobs", response_model=KnobEffects, summary="What each knob's values cost")
-def knobs(request: Request, kernel: Text, device: Text | None = None) -> Response:
+def knobs(request: Request, kernel: Text, device: Filter = None) -> Response:
     group = finding.one_group(request, kernel, device)
     return _reply(request, knob_effects(request.app.state.store, board.select([group])))
