@@ -50,3 +50,16 @@ def calls_with_changing_numbers():
 def test_new_sizes_offsets_keys_and_divisors_compile_nothing():
     launches = cross_compile(calls_with_changing_numbers, ["sm_90"])["sm_90"]
     assert (len(launches), len({launch.hash for launch in launches})) == (16, 4)
+
+
+def smallest_rope_tile_calls():
+    q, k, positions = empty(3, 4, 64), empty(3, 1, 64), empty(3, dtype=torch.int64)
+    config = {"block_tokens": 1, "block_heads": 1, "num_warps": 1}
+    tiletune.rope_(q, k, config=config)
+    tiletune.rope_(q, k, positions=positions, scaling=YARN, style="half", config=config)
+    tiletune.rope_(q, k, cos_sin=empty(3, 64, dtype=torch.float32), config=config)
+
+
+def test_rope_compiles_with_a_tile_of_one_token_and_one_head():
+    for target, launches in cross_compile(smallest_rope_tile_calls).items():
+        assert [launch.spills for launch in launches] == [0, 0, 0], target
