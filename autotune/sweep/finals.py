@@ -7,7 +7,7 @@ from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Phase, Trial
 
 FINAL_SEED = 1
-_FINALISTS = 5
+_FINALISTS = 8
 _WITHIN = 1.06
 
 
@@ -16,7 +16,7 @@ def hold_finals(
 ) -> None:
     """Checks the fastest again on a second seed, and times them beside the incumbent and the baselines.
 
-    `default`, where given, is only timed, as the baseline of that name, unless it is a finalist too.
+    `default`, where given, is timed as the baseline of that name. It can win if the search had it too.
     """
     ranked = sorted((t for t in latest.values() if t.ok), key=lambda trial: trial.latency_us or 0.0)
     if not ranked:
@@ -28,6 +28,7 @@ def hold_finals(
             finalists = [t.config for t in ranked[:count] if (t.latency_us or 0.0) <= limit_us]
             ranked = ranked[len(finalists) :]
             finalists += [] if incumbent is None else [incumbent]
+            finalists += [default] if default in latest and count > 1 else []
             entrants = list(dict.fromkeys(finalists + ([default] if default else [])))
             trials, race = station.race(problem, station.check(problem, entrants, Phase.FINAL))
             ours = [trial for trial in trials if trial.config in finalists]
