@@ -38,7 +38,7 @@ class Tiling(NamedTuple):
 
 # What a call falls back on: few, so that choosing is quick and a model needs few compiles.
 _DEFAULTS = (
-    Tiling(16, 32, 128, 4, 6),
+    Tiling(16, 64, 64, 4, 7, swap=True, tma=False),
     Tiling(16, 64, 128, 4, 5, swap=True),
     Tiling(16, 64, 128, 4, 10, swap=True),
     Tiling(16, 128, 128, 4, 3, swap=True),
@@ -142,7 +142,8 @@ class Work:
         memory_us = self.bytes / _MEMORY_BYTES
         rows = min(t.block_m, self.largest[0])
         reduce_us = 0.0 if split == 1 else _MEET_US + (2 + split / 16) * rows * t.block_n * 4 / _L2_BYTES
-        start_us = 5.5 + (0.5 if t.schedule == "specialised" else 0.0)
+        start_us = 5.2 + 0.3 * t.tma + 0.5 * (t.schedule == "specialised")  # a tensor map is one more fetch
+        start_us += 0.1 * max(0, t.num_stages - steps)  # stages that stay empty are still set up
         return start_us + (busy_us**4 + memory_us**4) ** 0.25 + reduce_us
 
     def config(self, t: Tiling, split: int, band: int = 8) -> Config:
@@ -182,12 +183,13 @@ def shortlist(shape: Shape, device: Device) -> list[Config]:
         tilings = [Tiling(m, 128, 64, 4, 3, m < 64, tma=m != 64) for m in (128, 64, 32)]
         return [work.config(tiling, split) for split in (1, 2, 4) for tiling in tilings]
     ranked = work.ranked(work.tilings())
-    return [
+    likely = [
         work.config(tiling, split, band)
         for estimate_us, tiling, split in ranked
         if estimate_us <= _SHORTLIST_WITHIN * ranked[0][0]
         for band in ((8, 4, 16) if work.largest[0] > 4 * tiling.block_m else (8,))
     ]
+    return list(dict.fromkeys([*likely, default(shape, device, {})]))
 
 
 def default(shape: Shape, device: Device, given: Mapping[str, Any]) -> Config:
@@ -201,7 +203,7 @@ def default(shape: Shape, device: Device, given: Mapping[str, Any]) -> Config:
     # The specialised kernel takes few tiles and no split, so it is chosen only where it is asked for.
     portable = given.keys() - {"band"} and "schedule" not in given
     bases = [t for t in _DEFAULTS if not (portable and t.schedule == "specialised")]
-    tilings = [t._replace(tma=work.has_tma or device.simulated)._replace(**held) for t in bases]
-    shallow = [t._replace(**{"block_k": 32, "num_stages": 2} | held) for t in tilings]
+    tilings = [t._replace(tma=t.tma and (work.has_tma or device.simulated))._replace(**held) for t in bases]
+    shallow = [t._replace(block_k=32, num_stages=2)._replace(**held) for t in tilings]
     ranked = work.ranked(tilings) or work.ranked(shallow)
     return work.config(*ranked[0][1:]) if ranked else work.config(shallow[-1], 1)
