@@ -29,5 +29,5 @@ def unknown(what: str, name: str, known: Iterable[str]) -> UnknownNameError:
     names = sorted(known)
     shown = name[:80]
     close = difflib.get_close_matches(shown.lower(), names, n=1, cutoff=0.4)
-    hint = f"did you mean {close[0]!r}? " if close else ""
-    return UnknownNameError(f"unknown {what} {shown!r}; {hint}(known: {', '.join(names) or 'none'})")
+    hint = f"; did you mean {close[0]!r}?" if close else ""
+    return UnknownNameError(f"unknown {what} {shown!r}{hint} (known: {', '.join(names) or 'none'})")
