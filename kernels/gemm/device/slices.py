@@ -14,7 +14,7 @@ from tiletune.kernels.common.numerics import INTERPRETING
 from tiletune.kernels.gemm.device.variant import Variant
 
 _GAVE_UP = tl.constexpr(1 << 8)
-_POLLS = tl.constexpr(1 if INTERPRETING else 32)  # about 0.4 µs each
+_POLLS = tl.constexpr(32)  # about 0.4 µs each
 
 
 @triton.jit
@@ -25,7 +25,7 @@ def meet(counter: tl.tensor, part: tl.tensor, parts: tl.tensor, V: Variant) -> t
     is_last = state & 255 == parts
     polls = 0
     while (part < V.pieces) & (state & 511 < parts):
-        if polls < _POLLS:
+        if polls < (1 if INTERPRETING else _POLLS):  # the interpreter runs one program at a time
             state = tl.atomic_add(counter, 0, sem="acquire")
         else:
             seen = tl.atomic_cas(counter, state, state | _GAVE_UP, sem="acquire")
