@@ -34,13 +34,16 @@ def assert_equal(got, wanted):
 
 # One configuration for each way through the kernels.
 PATHS = {
-    "pointers": {"block_m": 64, "block_n": 64, "block_k": 64, "tma": False, "swap": False},
-    "tma": {"block_m": 64, "block_n": 64, "block_k": 64, "tma": True, "swap": False},
-    "swapped": {"block_m": 16, "block_n": 64, "block_k": 64, "tma": True, "swap": True},
+    "pointers": {"block_m": 64, "block_n": 64, "block_k": 64, "tma": False},
+    "tma": {"block_m": 64, "block_n": 64, "block_k": 64},
+    "swapped": {"block_m": 16, "block_n": 64, "block_k": 64, "swap": True},
     "persistent": {"block_m": 128, "block_n": 256, "block_k": 64, "schedule": "persistent", "num_warps": 8},
     "persistent-split": {"block_m": 32, "block_n": 64, "block_k": 32, "schedule": "persistent", "split_k": 2},
     "split": {"block_m": 32, "block_n": 64, "block_k": 32, "split_k": 3, "swap": True},
+    "split-pointers": {"block_m": 32, "block_n": 64, "block_k": 64, "split_k": 2, "tma": False, "swap": True},
     "specialised": {"block_m": 128, "block_n": 256, "block_k": 64, "schedule": "specialised"},
     "specialised-tall": {"block_m": 256, "block_n": 64, "block_k": 64, "schedule": "specialised"},
 }
-PATHS = {name: {"split_k": 1, "num_stages": 3} | config for name, config in PATHS.items()}
+# A knob that picks the way is never left to the default, which follows the shape.
+_PLAIN = {"schedule": "tiled", "tma": True, "swap": False, "split_k": 1, "num_stages": 3}
+PATHS = {name: _PLAIN | config for name, config in PATHS.items()}
