@@ -28,7 +28,7 @@ def hold_finals(
             finalists = [t.config for t in ranked[:count] if (t.latency_us or 0.0) <= limit_us]
             ranked = ranked[len(finalists) :]
             finalists += [] if incumbent is None else [incumbent]
-            finalists += [default] if default in latest and count > 1 else []
+            finalists += [default] if default is not None and default in latest and count > 1 else []
             entrants = list(dict.fromkeys(finalists + ([default] if default else [])))
             trials, race = station.race(problem, station.check(problem, entrants, Phase.FINAL))
             ours = [trial for trial in trials if trial.config in finalists]
