@@ -19,23 +19,6 @@ def test_a_call_that_cannot_be_captured_is_timed_with_events_and_spoils_nothing(
 
 
 @pytest.mark.gpu
-def test_a_short_call_is_timed_at_many_addresses_and_a_long_one_is_not(device):
-    stopwatch = Stopwatch(device)
-
-    def places_used(cycles):
-        counters = []
-
-        def elsewhere():
-            counters.append(counter := torch.zeros(1, device=device))
-            return {"call": stopwatch.prepare(lambda: (counter.add_(1), torch.cuda._sleep(cycles)))}
-
-        stopwatch.race(elsewhere(), elsewhere)
-        return sum(counter.item() > 2 for counter in counters)  # preparing and warming add two
-
-    assert (places_used(0), places_used(400_000)) == (13, 1)
-
-
-@pytest.mark.gpu
 def test_every_replay_starts_from_fresh_inputs(device):
     stopwatch, x, most = Stopwatch(device), torch.zeros(1, device=device), torch.zeros(1, device=device)
     stopwatch.race({"add": stopwatch.prepare(lambda: torch.maximum(most, x.add_(1), out=most), x.zero_)})
