@@ -192,6 +192,13 @@ def shortlist(shape: Shape, device: Device) -> list[Config]:
     return list(dict.fromkeys([*likely, default(shape, device, {})]))
 
 
+def _holding(t: Tiling, held: Mapping[str, Any], has_tma: bool) -> Tiling:
+    """Swapping, and pointers where there is TMA, suit a base's own few rows, and not a taller tile."""
+    if held.get("block_m", t.block_m) != t.block_m:
+        t = t._replace(swap=held["block_m"] < 64, tma=True)
+    return t._replace(tma=t.tma and has_tma)._replace(**held)
+
+
 def default(shape: Shape, device: Device, given: Mapping[str, Any]) -> Config:
     """The best of a few tilings, each changed to hold the knobs `given`."""
     if device.simulated and not given:
@@ -203,7 +210,7 @@ def default(shape: Shape, device: Device, given: Mapping[str, Any]) -> Config:
     # The specialised kernel takes few tiles and no split, so it is chosen only where it is asked for.
     portable = given.keys() - {"band"} and "schedule" not in given
     bases = [t for t in _DEFAULTS if not (portable and t.schedule == "specialised")]
-    tilings = [t._replace(tma=t.tma and (work.has_tma or device.simulated))._replace(**held) for t in bases]
+    tilings = [_holding(t, held, work.has_tma or device.simulated) for t in bases]
     shallow = [t._replace(block_k=32, num_stages=2)._replace(**held) for t in tilings]
     ranked = work.ranked(tilings) or work.ranked(shallow)
     return work.config(*ranked[0][1:]) if ranked else work.config(shallow[-1], 1)

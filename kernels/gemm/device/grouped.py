@@ -3,6 +3,7 @@
 out[rows of g] = epilogue(a[rows of g] @ b[g]). A dense GEMM is one group, and has no `offs`. An operand
 is read through its TMA descriptor where it has one. `partials` and `counters` are scratch for split-K, and
 need no clearing. `row_tiles` is the most that any offsets can make; the grid covers that, or is persistent.
+A persistent grid splits only the tiles of its last, part-filled wave.
 """
 
 import triton
