@@ -112,14 +112,17 @@ def _run_again(station: Station, problem: Problem, config: Config, before: Trial
     (trial,), race = station.race(problem, checked)
     timed = before and trial.ok and not station.lane.device.simulated
     if timed and before and verdict_for(change(before, trial)) is not Verdict.SAME:
-        (second,), race = station.race(problem, checked)
+        (second,), second_race = station.race(problem, checked)
         if not second.ok or abs(change(before, second) - 1) < abs(change(before, trial) - 1):
-            trial = second
+            trial, race = second, second_race
     # A failure is stored under the knobs that were served, so that it withdraws them.
     trial = trial if trial.ok else dataclasses.replace(trial, config=config)
     station.record([trial])
     if trial.ok:
-        station.store.record_baselines(station.study, race.peers, station.run)
+        # A winner that is the default must not seem to gain or lose against an older timing of itself.
+        is_default = current in race.configs and current == station.ask("complete", station.lane.device, {})
+        itself = {"default": race.configs[current]} if is_default else {}
+        station.store.record_baselines(station.study, race.peers | itself, station.run)
     return trial
 
 

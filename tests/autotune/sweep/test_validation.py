@@ -46,6 +46,15 @@ def test_with_nothing_changed_the_verdict_is_same(desk, shape, winner):
     assert desk.json("best", "scale", shape)["config"] == winner
 
 
+def test_a_winner_that_is_the_default_stays_level_with_it(desk, shape):
+    default = desk.result("bench", desk.scale, shape)["default"]["config"]
+    desk.result("tune", desk.scale, shape, *(f"--set={knob}={value}" for knob, value in default.items()))
+    latency_us = desk.result("validate")["latency_us"]
+    with Store.open(desk.db) as store:
+        (winner,) = store.standings().items[0].winners
+        assert store.baselines(winner.study)["default"].latency_us == latency_us
+
+
 def test_a_broken_winner_is_withdrawn_at_once_and_the_next_best_is_served(desk, shape, winner):
     break_blocks(desk, f"BLOCK == {winner['block']}")
     result = desk.result("validate", status=1)
