@@ -8,15 +8,22 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from tiletune.autotune.declare.tunable import Tunable
+from tiletune.autotune.values.errors import InputError
 
 F = TypeVar("F", bound=Callable[..., Any])
 _REAL = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_traced(first: Any) -> bool:
-    return torch.compiler.is_compiling() or (type(first) not in _REAL and isinstance(first, torch.Tensor))
+    """A tracer that records real tensors, as `make_fx` can, would miss a launch that is no operator."""
+    if torch.compiler.is_compiling():
+        return True
+    if torch._C._is_tracing():  # its graphs lose an operator's writes in place
+        raise InputError("torch.jit.trace cannot record a tiletune kernel: use torch.compile or torch.export")
+    return is_in_torch_dispatch_mode() or (type(first) not in _REAL and isinstance(first, torch.Tensor))
 
 
 def constant(value: Any) -> Any:

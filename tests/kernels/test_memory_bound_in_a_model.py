@@ -77,6 +77,19 @@ def test_changing_offsets_seeds_and_divisors_do_not_exhaust_the_compiler(device,
 
 
 @every_call
+def test_a_trace_of_real_tensors_holds_the_kernel(device, call):
+    traced = make_fx(lambda x: call(x))(activations(device))
+    assert_same(traced(activations(device, seed=1)), call(activations(device, seed=1)))
+
+
+@every_call
+@pytest.mark.filterwarnings("ignore")
+def test_torchscripts_tracer_is_refused(device, call):
+    with pytest.raises(tiletune.InputError, match=r"torch\.jit\.trace cannot record"):
+        torch.jit.trace(call, activations(device))
+
+
+@every_call
 def test_the_operator_passes_opcheck(device, call):
     calls = []
 

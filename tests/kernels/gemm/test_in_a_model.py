@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import tiletune
 from support.gemm import PATHS, assert_equal, expected, integers, operands
@@ -29,6 +30,16 @@ def test_compiles_as_one_graph_for_any_token_count(device):
         ours, theirs = arguments(device, ms), arguments(device, ms)
         assert_equal(compiled(*ours), layer(*theirs))
         assert_equal(ours[-1], theirs[-1])
+
+
+class Layer(torch.nn.Module):
+    forward = staticmethod(layer)
+
+
+def test_a_trace_of_real_tensors_and_an_export_hold_the_kernels(device):
+    exported = torch.export.export(Layer(), arguments(device)).module()
+    for traced in (make_fx(layer)(*arguments(device)), exported):
+        assert_equal(traced(*arguments(device, (20, 3))), layer(*arguments(device, (20, 3))))
 
 
 def test_operators_pass_opcheck(device):
