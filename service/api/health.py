@@ -11,6 +11,7 @@ from tiletune.service.responses import JsonResponse
 router = APIRouter(tags=["operations"])
 
 
+@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz", response_model=dict[str, str])
 def health(request: Request) -> Response:
     """200 while the database can be read, and 503 while it cannot."""

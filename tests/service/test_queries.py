@@ -134,6 +134,11 @@ def test_readers_meet_no_error_while_winners_are_written(service, store):
         assert set().union(*statuses) == {200}
 
 
+@pytest.mark.parametrize("method", ["GET", "HEAD"])
+def test_a_load_balancer_can_ask_for_health(service, method):
+    assert service.http.request(method, "/healthz").status_code == 200
+
+
 def test_metrics_count_look_ups_under_the_routes_pattern(service):
     def samples():
         families = text_string_to_metric_families(service.get("/metrics").text)
