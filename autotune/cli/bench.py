@@ -8,7 +8,7 @@ import typer
 from tiletune.autotune.cli import figures
 from tiletune.autotune.cli.options import AsJson, Database, Fields, OptionalKernel, Suite, Timeout
 from tiletune.autotune.cli.output import brief, notice, print_json, print_line, print_table
-from tiletune.autotune.cli.running import announce, entries_of, recorded_run, requests_of
+from tiletune.autotune.cli.running import announce, entries_of, open_results, recorded_run, requests_of
 from tiletune.autotune.lookup.library import Library
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.bench import Benchmark, bench
@@ -28,7 +28,7 @@ def command(
 ) -> None:
     """Time the winner, the default and the baselines side by side. With no shape: all that are tuned here."""
     entries = entries_of(kernel, fields, suite, db) if kernel or suite else None
-    with Rig(timeout) as rig, Store.open(db) as store:
+    with Rig(timeout) as rig, Store.open(db) if entries else open_results(db, as_json) as store:
         requests = requests_of(rig, entries) if entries else _tuned_here(store, rig)
         announce(rig)
         with recorded_run(store, "bench", {"kernel": kernel, "suite": suite}) as run:

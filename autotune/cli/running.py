@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import typer
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from tiletune.autotune.cli.options import pairs
-from tiletune.autotune.cli.output import errors, notice
+from tiletune.autotune.cli.output import errors, notice, print_json
+from tiletune.autotune.cli.selection import select
 from tiletune.autotune.exchange.browsing import browse
 from tiletune.autotune.store.location import MissingStoreError
 from tiletune.autotune.store.store import Store
@@ -65,6 +67,19 @@ def requests_of(rig: Rig, entries: Sequence[Entry]) -> list[Request]:
         except InputError as error:
             raise InputError(f"{entry.place}: {error}" if entry.place else str(error)) from None
     return requests
+
+
+def open_results(db: str | None, as_json: bool, kernel: str | None = None) -> Store:
+    """For a command that works on what is stored: a slip in `--db` must not leave a new database behind."""
+    try:
+        return Store.open(db, create=False)
+    except MissingStoreError as error:
+        if kernel:
+            select({}, kernel, None)  # an unknown name is bad input, with a database or without
+        if as_json:
+            print_json({"run": None, "results": []})
+        notice(str(error))
+        raise typer.Exit(1) from None
 
 
 def announce(rig: Rig) -> None:

@@ -28,7 +28,7 @@ def command(
     if cancel and run_id is None:
         raise InputError("--cancel needs the id of a run")
     try:
-        with Store.open(db) if cancel else browse(db) as store:
+        with Store.open(db, create=False) if cancel else browse(db) as store:
             runs = Runs(store)
             found = runs.page(state, limit=limit).items if run_id is None else [_one(runs, run_id, cancel)]
             workers = runs.workers()

@@ -11,6 +11,7 @@ import typer
 from tiletune.autotune.cli import figures
 from tiletune.autotune.cli.options import AsJson, Database, Fields, OptionalKernel, Suite, Timeout, pairs
 from tiletune.autotune.cli.output import brief, in_order, notice, print_json, print_line, print_table
+from tiletune.autotune.values.catalog import builtin_schemas
 from tiletune.autotune.values.errors import InputError, unknown
 from tiletune.autotune.values.fields import Field
 from tiletune.autotune.values.records import Trial
@@ -32,7 +33,7 @@ def command(
     tp: Annotated[int, typer.Option(min=1, help="Tensor-parallel size, for --model.")] = 1,
     ep: Annotated[int, typer.Option(min=1, help="Expert-parallel size, for --model.")] = 1,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the shapes as JSON Lines, and stop.")
+        bool, typer.Option("--dry-run", help="Check the shapes, print them as JSON Lines, and stop.")
     ] = False,
     budget: Annotated[
         int | None, typer.Option(min=1, help="The most configurations a shape, stored ones too.")
@@ -67,6 +68,7 @@ def command(
         counts = Field("--tokens", "ints", minimum=1).parse(tokens)
         entries = model_suite(model, counts, tp, ep) if model else entries_of(kernel, fields, suite, db)
         if dry_run:
+            requests_of(rig, [entry for entry in entries if entry.kernel not in builtin_schemas()])
             lines = to_json_lines(entries)
             if as_json:
                 print_json({"items": [json.loads(line) for line in lines.splitlines()]})

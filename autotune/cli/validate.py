@@ -10,10 +10,9 @@ import typer
 
 from tiletune.autotune.cli.options import AsJson, Database, OptionalKernel, Timeout
 from tiletune.autotune.cli.output import brief, notice, print_json, print_line, print_table, printable
-from tiletune.autotune.cli.running import announce, recorded_run
+from tiletune.autotune.cli.running import announce, open_results, recorded_run
 from tiletune.autotune.lookup.library import Library
 from tiletune.autotune.store.location import locate
-from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.validate import validate, validation_json
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.records import Validation, Verdict
@@ -33,15 +32,14 @@ def command(
     """Run the stored winners again. Exits with 1 if one is broken or slower, or if none could be run."""
     if junit and not junit.parent.is_dir():
         raise InputError(f"--junit: the folder {junit.parent} does not exist")
-    with Rig(timeout) as rig, Store.open(db) as store:
+    with Rig(timeout) as rig, open_results(db, as_json, kernel) as store:
         library = Library(store)
         loaded = rig.load(kernel) if kernel and ":" in kernel else None
         name = loaded.schema.name if loaded else library.schema(kernel).name if kernel else None
         devices = [stored.device for stored in store.devices()]
         winners = [winner for device in devices for winner in library.served(device, rig.environment, name)]
-        if (
-            timeout is None
-        ):  # a winner that needed a longer limit to be tuned is not broken for needing it now
+        # A winner that needed a longer limit to be tuned is not broken for needing it now.
+        if timeout is None:
             rig.timeout_s = max([rig.timeout_s, *(winner.trial.timeout_s or 0.0 for winner in winners)])
         announce(rig)
         with recorded_run(store, "validate", {"kernel": name, "retune": retune}) as run:

@@ -13,7 +13,7 @@ from tiletune.autotune.values.errors import StoreError
 
 
 class MissingStoreError(StoreError):
-    """A database opened read-only does not exist yet."""
+    """A database that may not be created does not exist yet."""
 
 
 @dataclass(frozen=True)

@@ -29,12 +29,12 @@ def known_revisions() -> list[str]:
     return sorted(match[0] for match in found if match)
 
 
-def open_database(location: Location, read_only: bool, wait_s: float) -> Database:
+def open_database(location: Location, read_only: bool, create: bool, wait_s: float) -> Database:
     database = Database(location, read_only, wait_s)
     try:
         with database.explaining("open"):
-            revision = _inspect_file(database, location.path) if location.path else _inspect(database)
-            if read_only and revision is None:
+            revision = _inspect_file(database, location.path, create) if location.path else _inspect(database)
+            if revision is None and not create:
                 raise MissingStoreError(f"there is no database at {location.name}; `tiletune tune` makes one")
             if not read_only and location.path:
                 _use_write_ahead_log(database)
@@ -46,11 +46,11 @@ def open_database(location: Location, read_only: bool, wait_s: float) -> Databas
     return database
 
 
-def _inspect_file(database: Database, path: Path) -> str | None:
+def _inspect_file(database: Database, path: Path, create: bool) -> str | None:
     if path.is_dir():
         raise StoreError(f"{path} is a folder; name a file in it, such as {path / 'tiletune.db'}")
     if not path.exists():
-        _need_folder(path, create=not database.read_only)
+        _need_folder(path, create)
         return None
     if is_export(path):
         raise StoreError(

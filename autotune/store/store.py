@@ -61,12 +61,19 @@ class Store:
         self._ids: dict[Study, StudyIds] = {}
 
     @classmethod
-    def open(cls, source: str | Path | None = None, *, read_only: bool = False, wait_s: float = 30.0) -> Self:
+    def open(
+        cls,
+        source: str | Path | None = None,
+        *,
+        read_only: bool = False,
+        create: bool = True,
+        wait_s: float = 30.0,
+    ) -> Self:
         """Create or migrate the database as needed, unless `read_only`. `wait_s` bounds a wait for a lock.
 
-        A database that is opened read-only and does not exist raises `location.MissingStoreError`.
+        A database that does not exist, and may not be created, raises `location.MissingStoreError`.
         """
-        return cls(open_database(locate(source), read_only, wait_s))
+        return cls(open_database(locate(source), read_only, create and not read_only, wait_s))
 
     def close(self) -> None:
         self._database.close()

@@ -40,7 +40,6 @@ def test_the_command_that_best_suggests_works_for_a_kernel_known_only_to_the_dat
 
 
 def test_bench_times_the_winner_the_default_and_the_reference_and_crowns_nothing(desk):
-    assert "nothing to time" in desk.run("bench", status=1).stderr
     desk.run("tune", desk.scale, "n=100", "--set", "block=2048")
     result = desk.result("bench")
     assert (result["match"], result["shape"], list(result["baselines"])) == (
@@ -58,6 +57,7 @@ def test_bench_times_the_winner_the_default_and_the_reference_and_crowns_nothing
 def test_bench_gives_no_time_for_a_wrong_result(desk):
     desk.edit("factor: x * factor", "factor: x + factor")
     assert "default: wrong: output:" in desk.run("bench", desk.scale, "n=100", status=1).stdout
+    assert "nothing to time" in desk.run("bench", status=1).stderr
 
 
 @pytest.mark.parametrize(
@@ -80,6 +80,7 @@ def test_bench_gives_no_time_for_a_wrong_result(desk):
         ("gemm m=4000000 n=4000000 k=64", "too large for the device"),
         ("gemm m=4 n=4 k=4 dtype=f17", "dtype must be one of bf16, f16, f32"),
         ("gemm m=4 n=4 k=-4 --dry-run", "got -4"),
+        ("{file}:scale nn=1 --dry-run", "did you mean 'n'"),
         ("--suite quik", "did you mean 'quick'"),
         ("", "give either KERNEL"),
         ("{file}:scale n=1 --db {file}", "not a database"),
@@ -112,6 +113,25 @@ def test_a_file_that_cannot_be_imported_is_named_with_the_cause(desk, line, caus
     assert cause in message
 
 
-def test_listing_kernels_creates_no_database(desk):
-    assert "grouped_gemm" in desk.run("kernels").stdout
+def test_a_dry_run_names_the_line_of_an_unknown_kernel(desk):
+    suite = desk.folder / "suite.csv"
+    suite.write_text("kernel,m,n,k\ngemm,1,2,3\ngem,1,2,3\n")
+    message = desk.run("tune", "--suite", suite, "--dry-run", status=2).stderr
+    assert "line 3" in message
+    assert "did you mean 'gemm'" in message
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "said"),
+    [
+        ("kernels", 0, "grouped_gemm"),
+        ("bench", 1, "there is no database at"),
+        ("validate --json", 1, '"results": []'),
+        ("validate gem", 2, "did you mean 'gemm'"),
+        ("runs 1 --cancel", 2, "there is no database at"),
+    ],
+)
+def test_a_command_with_nothing_to_store_creates_no_database(desk, words, status, said):
+    printed = desk.run(*words.split(), status=status)
+    assert said in printed.stdout + printed.stderr
     assert not desk.db.exists()

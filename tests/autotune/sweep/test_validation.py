@@ -166,6 +166,7 @@ def test_a_winner_keeps_the_longer_limit_that_it_was_tuned_under(desk, shape):
 
 
 def test_an_empty_database_is_a_negative_answer(desk):
+    Store.open(desk.db).close()
     assert "run `tiletune tune`" in desk.run("validate", status=1).stderr
     assert desk.json("validate", status=1)["results"] == []
 
