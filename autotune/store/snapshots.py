@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from tiletune.autotune.store import baselines, registry, rows
 from tiletune.autotune.store import tables as t
 from tiletune.autotune.store.stored import Baseline, Snapshot, StoredKernel, StudyRecord
-from tiletune.autotune.values.records import Trial
+from tiletune.autotune.values.records import Phase, Status, Trial
 
 
 def take(connection: sa.Connection, kernel: str | None, device: str | None, everything: bool) -> Snapshot:
@@ -57,12 +57,38 @@ def _records(connection: sa.Connection, studies: sa.Select, everything: bool) ->
 def _trials(
     connection: sa.Connection, studies: sa.Select, everything: bool
 ) -> dict[int, list[tuple[int, Trial]]]:
-    evidence = sa.union_all(sa.select(t.winners.c.trial_id), sa.select(t.withdrawals.c.trial_id))
+    evidence = sa.union_all(
+        sa.select(t.winners.c.trial_id), sa.select(t.withdrawals.c.trial_id), _tuned(studies)
+    )
     wanted = t.trials.c.study_id.in_(studies) if everything else t.trials.c.id.in_(evidence)
     found = defaultdict(list)
     for row in connection.execute(sa.select(t.trials).where(wanted)):
         found[row.study_id].append((row.id, rows.trial(row)))
     return found
+
+
+def _tuned(studies: sa.Select) -> sa.Select:
+    """For each validated winner, the trial that the next validation holds it against: `tuned_figure`'s."""
+    won, crowning = t.studies.alias(), t.trials.alias()
+    final_at = sa.case((t.trials.c.phase == Phase.FINAL, t.trials.c.measured_at))
+    place = sa.func.row_number().over(
+        partition_by=won.c.id, order_by=(final_at.desc().nulls_last(), t.trials.c.measured_at)
+    )
+    passed = (
+        sa.select(t.trials.c.id, place.label("place"))
+        .select_from(t.winners)
+        .join(crowning, (crowning.c.id == t.winners.c.trial_id) & (crowning.c.phase == Phase.VALIDATION))
+        .join(won, won.c.id == t.winners.c.study_id)
+        .join(t.studies, t.studies.c.shape_id == won.c.shape_id)
+        .join(t.trials, (t.trials.c.study_id == t.studies.c.id) & (t.trials.c.config == t.winners.c.config))
+        .where(
+            won.c.id.in_(studies.correlate(None)),
+            t.trials.c.status == Status.OK,
+            t.trials.c.phase != Phase.SCREEN,
+        )
+        .subquery()
+    )
+    return sa.select(passed.c.id).where(passed.c.place == 1)
 
 
 def _by_study(connection: sa.Connection, table: sa.Table, studies: sa.Select) -> dict[int, list[sa.Row]]:

@@ -6,6 +6,7 @@ import pytest
 
 from support.made_up import GPU, NEW, OLD, SCHEMA, config, failed, passed, study, winning_block
 from tiletune.autotune.store.stored import Merged, StoredKernel
+from tiletune.autotune.sweep.verdicts import tuned_figure
 from tiletune.autotune.values.records import Timing
 
 
@@ -30,6 +31,21 @@ def test_an_import_that_brings_only_a_baseline_is_seen_by_readers(tuned, store):
     assert store.merge(tuned.snapshot()) == Merged(0, 0)
     assert store.baselines(study())["torch"].latency_us == 30.0
     assert [standing.shape for standing in store.standings(since=seen).items] == [study().shape]
+
+
+@pytest.mark.parametrize("validated_in", [study(), study(environment=NEW)], ids=["same", "upgraded"])
+@pytest.mark.parametrize(("first", "tuned_us"), [("final", 10.0), ("validation", 9.0)])
+def test_a_slower_winner_is_still_held_against_its_tuned_latency(
+    source, store, validated_in, first, tuned_us
+):
+    for latency_us, phase in [(8.0, "screen"), (9.0, first), (10.0, first), (11.0, "validation")]:
+        store.record(study(), [passed(64, latency_us, phase)])
+    store.record(validated_in, [passed(64, 13.0, "validation")])
+    source.merge(store.snapshot())
+    history = [trial for _, trial in source.history("scale", study().shape, GPU)]
+    winner = source.winner(validated_in)
+    assert (winner.trial.latency_us, tuned_figure(winner, history).latency_us) == (13.0, tuned_us)
+    assert len(history) == (2 if validated_in == study() else 3)
 
 
 def test_a_newer_winner_displaces_an_older_and_never_the_reverse(source, store):
