@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tiletune.autotune.cli.options import AsJson, Database, Fields, Kernel, pairs
+from tiletune.autotune.cli.options import AsJson, Fields, Kernel, pairs
 from tiletune.autotune.cli.output import brief, in_order, notice, print_json, print_line
 from tiletune.autotune.lookup import machine, sources
 from tiletune.autotune.lookup.library import Library
@@ -31,13 +31,18 @@ def command(
         str | None, typer.Option(help="A device's name. The default is this machine's.")
     ] = None,
     triton: Annotated[str | None, typer.Option(help="The Triton version to judge staleness by.")] = None,
-    db: Database = None,
+    db: Annotated[
+        str | None,
+        typer.Option(
+            help="A database, an export or a service's URL. The default is what a program would read."
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the configuration that is served for a shape, with its evidence."""
     raw = pairs(fields)
     try:
-        library = sources.named(db).read(_WAIT_S)
+        library = (sources.named(db) if db else sources.configured()).read(_WAIT_S)
     except sources.NoDatabaseError as error:
         notice(str(error))
         library = Library()

@@ -41,6 +41,7 @@ def test_the_answer_is_the_command_lines(service, store):
     answer = service.get("/v1/best/scale?n=1024").json()
     assert (answer["config"], answer["match"], answer["stale"]) == ({"block": 2}, "exact", False)
     assert answer == tiletune_json("best", "scale", "n=1024", "--device", H100.name, "--db", store.url)
+    assert answer == tiletune_json("best", "scale", "n=1024", "--device", H100.name, TILETUNE_URL=service.url)
 
 
 def test_a_shape_nearby_gets_the_nearest_winner_and_one_far_away_gets_none(service):
