@@ -38,6 +38,10 @@ def command(
         print_json({"run": run.id, "results": run.results})
     elif benchmarks:
         _show(benchmarks)
+    for benchmark in benchmarks:
+        if broken := benchmark.broken:
+            successor = broken.replacement or "nothing"
+            notice(f"{_label(benchmark)}: the winner is broken and was withdrawn; now served: {successor}")
     if not benchmarks:
         notice("There is nothing to time on this device: name a shape or a suite, or run `tiletune tune`.")
     if not benchmarks or not all(benchmark.served.ok for benchmark in benchmarks):
@@ -67,10 +71,14 @@ def _show(benchmarks: Sequence[Benchmark]) -> None:
         print_line("\n" + summary.strip())
 
 
+def _label(benchmark: Benchmark) -> str:
+    request = benchmark.request
+    return request.name or f"{benchmark.study.kernel} {brief(request.shape, request.kernel.schema)}"
+
+
 def _rows(benchmark: Benchmark) -> Iterator[list[Any]]:
     ours, answer, share = benchmark.served, benchmark.answer, benchmark.share_of_limit
-    request = benchmark.request
-    label = request.name or f"{benchmark.study.kernel} {brief(request.shape, request.kernel.schema)}"
+    label = _label(benchmark)
     role = f"{'shipped' if answer.winner.shipped else answer.match} winner" if answer else "default"
     others: dict[str, Any] = {"default": benchmark.ours["default"]} if answer else {}
     if benchmark.ours["untuned"].config not in (ours.config, benchmark.ours["default"].config):

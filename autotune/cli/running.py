@@ -13,6 +13,7 @@ from tiletune.autotune.cli.options import pairs
 from tiletune.autotune.cli.output import errors, notice, print_json
 from tiletune.autotune.cli.selection import select
 from tiletune.autotune.exchange.browsing import browse
+from tiletune.autotune.lookup.targets import stored_target
 from tiletune.autotune.store.location import MissingStoreError
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.store.stored import StoredKernel
@@ -50,9 +51,7 @@ def _target_of(name: str, db: str | None) -> str:
     if name not in stored:
         known = {*installed_targets(), *stored}
         raise InputError(f"{unknown('kernel', name, known)}; name your own as file.py:name")
-    if not (target := stored[name].schema.target):
-        raise InputError(f"no file is stored for {name}: if it is a tunable, name it as file.py:{name}")
-    return target
+    return stored_target(stored[name].schema)
 
 
 def requests_of(rig: Rig, entries: Sequence[Entry]) -> list[Request]:

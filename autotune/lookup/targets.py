@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.schema import Schema
 
 
@@ -19,6 +20,15 @@ def stored_name(reference: str, schemas: Mapping[str, Schema]) -> str | None:
             return name
     # Targets are places on one machine: the file may have moved, and an export holds none.
     return function if function in schemas else None
+
+
+def stored_target(schema: Schema) -> str:
+    if not schema.target:
+        raise InputError(
+            f"no file is stored for {schema.name}. Name an imported tunable as file.py:name; "
+            "a kernel under triton_autotune runs only in its own program"
+        )
+    return schema.target
 
 
 def _same_module(a: str, b: str) -> bool:

@@ -11,9 +11,22 @@ from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.finals import FINAL_SEED
 from tiletune.autotune.sweep.progress import Observer, Report, for_each
 from tiletune.autotune.sweep.station import Request, Station
+from tiletune.autotune.sweep.validate import replace_broken
 from tiletune.autotune.values.answer import Answer
 from tiletune.autotune.values.mappings import Config
-from tiletune.autotune.values.records import Device, Limits, Phase, Study, Timing, Trial, Workload
+from tiletune.autotune.values.records import (
+    Device,
+    Limits,
+    Phase,
+    Status,
+    Study,
+    Timing,
+    Trial,
+    Validation,
+    Winner,
+    Workload,
+)
+from tiletune.autotune.values.work import Problem
 from tiletune.autotune.workers.rig import Rig
 
 
@@ -29,6 +42,7 @@ class Benchmark:
     peers: Mapping[str, Timing]
     probes: Mapping[str, Timing]
     limits: Limits | None
+    broken: Validation | None = None
 
     @property
     def served(self) -> Trial:
@@ -58,6 +72,8 @@ class Benchmark:
             "baselines": {name: asdict(timing) for name, timing in self.peers.items()},
             "probes": {name: asdict(timing) for name, timing in self.probes.items()},
             "share_of_limit": self.share_of_limit,
+            "withdrawn": self.broken is not None,
+            "replacement": self.broken.replacement if self.broken else None,
         }
 
 
@@ -92,18 +108,32 @@ def _bench(station: Station, library: Library, empty: Library, limits: Limits | 
     with station.inputs(FINAL_SEED) as problem:
         checked = station.check(problem, list(dict.fromkeys(configs.values())), Phase.SCREEN)
         trials, race = station.race(problem, checked, thorough=True)
-    own = station.store.winner(study)
-    # Only the study's own winner is confirmed as such. A benchmark crowns nothing new.
-    by_config = {
-        t.config: dataclasses.replace(t, phase=Phase.VALIDATION)
-        if own and own.trial.config == t.config
-        else t
-        for t in trials
-    }
-    station.record(list(by_config.values()))
+        by_config = {trial.config: trial for trial in trials}
+        broken = None
+        # A winner from another shape, or from the package, is only borrowed: it is not on trial here.
+        if answer and not answer.winner.shipped and answer.winner.study.shape == study.shape:
+            served = by_config[configs["winner"]]
+            station.record([trial for trial in trials if trial is not served])
+            broken = _judge(station, problem, answer.winner, served)
+        else:
+            station.record(trials)
     default = {"default": race.configs[configs["default"]]} if configs["default"] in race.configs else {}
     station.store.record_baselines(study, race.peers | default, station.run)
     ours = {role: by_config[config] for role, config in configs.items()}
-    return Benchmark(
-        station.request, study, station.ask("workload"), answer, ours, race.peers, race.probes, limits
-    )
+    workload = station.ask("workload")
+    return Benchmark(station.request, study, workload, answer, ours, race.peers, race.probes, limits, broken)
+
+
+def _judge(station: Station, problem: Problem, winner: Winner, trial: Trial) -> Validation | None:
+    """Stores the winner's trial. One that fails is withdrawn and replaced, as in a validation."""
+    if trial.ok:
+        # A stale winner stays stale until a validation has judged its speed.
+        confirmed = (winner.study, winner.trial.config) == (station.study, trial.config)
+        station.record([dataclasses.replace(trial, phase=Phase.VALIDATION) if confirmed else trial])
+    elif trial.status is not Status.TIMEOUT:  # the benchmark's limit may be shorter than the tuner's was
+        failure = dataclasses.replace(trial, phase=Phase.VALIDATION, config=winner.trial.config)
+        station.record([failure])
+        validation = replace_broken(station, problem, winner, failure)
+        station.store.record_validation(validation, station.run)
+        return validation
+    return None

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tiletune.autotune.lookup.targets import stored_target
 from tiletune.autotune.store.run_winners import checked_before
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.progress import Observer, Report, for_each
@@ -72,9 +73,7 @@ def _retuned(sweep: Sweep, station: Station, report: Report, validation: Validat
 
 
 def load_as_stored(store: Store, rig: Rig, name: str) -> Loaded:
-    target = name if name in installed_targets() else store.kernels()[name].schema.target
-    if not target:
-        raise KernelError(f"no file is stored for {name}: if it is a tunable, name it as file.py:{name}")
+    target = name if name in installed_targets() else stored_target(store.kernels()[name].schema)
     kernel = rig.load(target)
     if kernel.schema.name != name:
         raise KernelError(f"{target} is now called {kernel.schema.name}")
@@ -82,20 +81,28 @@ def load_as_stored(store: Store, rig: Rig, name: str) -> Loaded:
 
 
 def _validate(station: Station, winner: Winner) -> Validation:
-    stored = station.store.history(winner.study.kernel, winner.study.shape, winner.study.device)
-    history = [trial for _, trial in stored]
-    before = tuned_figure(winner, history)
+    before = tuned_figure(winner, _history(station, winner))
     with station.inputs(2 + secrets.randbits(31)) as problem:
         trial = _run_again(station, problem, winner.trial.config, before)
         if not trial.ok:
-            successor = _successor(station, problem, history, winner.trial.config)
-            detail = f"{trial.status}: {trial.detail}"
-            return Validation(winner, Verdict.BROKEN, detail, station.study, trial, replacement=successor)
+            return replace_broken(station, problem, winner, trial)
     if station.lane.device.simulated:
         return Validation(winner, Verdict.SAME, "right in the interpreter", station.study, trial)
     ratio = round(change(before, trial), 4)
     detail = f"{trial.latency_us:.4g} µs now, {before.latency_us:.4g} µs when tuned"
     return Validation(winner, verdict_for(ratio), detail, station.study, trial, ratio)
+
+
+def replace_broken(station: Station, problem: Problem, winner: Winner, failure: Trial) -> Validation:
+    """The verdict on a winner that a stored `failure` has withdrawn, with the successor that was found."""
+    successor = _successor(station, problem, _history(station, winner), winner.trial.config)
+    detail = f"{failure.status}: {failure.detail}"
+    return Validation(winner, Verdict.BROKEN, detail, station.study, failure, replacement=successor)
+
+
+def _history(station: Station, winner: Winner) -> list[Trial]:
+    study = winner.study
+    return [trial for _, trial in station.store.history(study.kernel, study.shape, study.device)]
 
 
 def _run_again(station: Station, problem: Problem, config: Config, before: Trial | None = None) -> Trial:

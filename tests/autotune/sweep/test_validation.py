@@ -1,10 +1,13 @@
 """Validation catches what a change broke or slowed, and keeps what it did not."""
 
 import dataclasses
+import json
 from xml.etree import ElementTree
 
 import pytest
+import sqlalchemy as sa
 
+from tiletune.autotune.store import tables
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.verdicts import change, tuned_figure, verdict_for
 from tiletune.autotune.values.mappings import Config
@@ -70,7 +73,24 @@ def test_where_everything_broke_nothing_is_served_and_the_next_validation_fails_
     break_blocks(desk, "BLOCK > 0")
     assert "nothing is served in its place" in desk.run("validate", status=1).stdout
     desk.run("best", "scale", shape, status=1)
-    desk.run("validate", status=1)
+    assert f"scale {shape} has no winner left" in desk.run("validate", status=1).stderr
+
+
+def test_a_benchmark_that_finds_the_winner_broken_says_so_and_replaces_it(desk, shape, winner):
+    break_blocks(desk, f"BLOCK == {winner['block']}")
+    printed = desk.run("bench", "--json", status=1)
+    (result,) = json.loads(printed.stdout)["results"]
+    assert "the winner is broken and was withdrawn" in printed.stderr
+    assert result["withdrawn"]
+    assert desk.json("best", "scale", shape)["config"] == result["replacement"] != winner
+    with Store.open(desk.db) as store, store.reading() as connection:
+        assert connection.scalars(sa.select(tables.validations.c.verdict)).all() == ["broken"]
+
+
+def test_a_benchmarks_short_limit_withdraws_nothing(desk, shape, winner):
+    result = desk.result("bench", "--timeout", 0.001, status=1)
+    assert (result["winner"]["status"], result["withdrawn"]) == ("timeout", False)
+    assert desk.json("best", "scale", shape)["config"] == winner
 
 
 def test_retune_searches_again_and_may_find_what_was_never_tried(desk, shape):
@@ -163,6 +183,14 @@ def test_a_winner_keeps_the_longer_limit_that_it_was_tuned_under(desk, shape):
     desk.run("validate", "--timeout", 100)
     with Store.open(desk.db) as store:
         assert [item.trial.timeout_s for item in store.trials().items[-2:]] == [300, 100]
+
+
+def test_an_imported_kernel_is_validated_once_its_file_is_named(desk, winner):
+    desk.run("export", desk.folder / "winners.json")
+    other = "--db", desk.folder / "other.db"
+    desk.run("import", desk.folder / "winners.json", *other)
+    assert "Name an imported tunable as file.py:name" in desk.result("validate", *other, status=1)["detail"]
+    assert desk.result("validate", desk.scale, *other)["verdict"] == "same"
 
 
 def test_an_empty_database_is_a_negative_answer(desk):
