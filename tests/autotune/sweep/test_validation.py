@@ -186,9 +186,9 @@ def test_a_winner_keeps_the_longer_limit_that_it_was_tuned_under(desk, shape):
 
 
 def test_an_imported_kernel_is_validated_once_its_file_is_named(desk, winner):
-    desk.run("export", desk.folder / "winners.json")
     other = "--db", desk.folder / "other.db"
-    desk.run("import", desk.folder / "winners.json", *other)
+    with Store.open(desk.db) as ours, Store.open(other[1]) as theirs:
+        theirs.merge(ours.snapshot())
     assert "Name an imported tunable as file.py:name" in desk.result("validate", *other, status=1)["detail"]
     assert desk.result("validate", desk.scale, *other)["verdict"] == "same"
 
