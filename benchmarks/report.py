@@ -1,4 +1,4 @@
-"""Turns what `tiletune bench --json` printed into a Markdown table and a plot of the gain over torch.
+"""Turns `tiletune bench --json` of tuned GEMMs into a Markdown table and a plot of the gain over torch.
 
 pip install matplotlib
 python benchmarks/report.py BENCH.json PLOT.png
