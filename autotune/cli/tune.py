@@ -68,8 +68,10 @@ def command(
         counts = Field("--tokens", "ints", minimum=1).parse(tokens)
         entries = model_suite(model, counts, tp, ep) if model else entries_of(kernel, fields, suite, db)
         if dry_run:
-            requests_of(rig, [entry for entry in entries if entry.kernel not in builtin_schemas()])
-            lines = to_json_lines(entries)
+            own = [entry for entry in entries if entry.kernel not in builtin_schemas()]
+            loaded = {e.kernel: r.kernel.schema for e, r in zip(own, requests_of(rig, own), strict=True)}
+            schemas = loaded | builtin_schemas()
+            lines = to_json_lines(entry.typed(schemas[entry.kernel]) for entry in entries)
             if as_json:
                 print_json({"items": [json.loads(line) for line in lines.splitlines()]})
             else:

@@ -2,8 +2,8 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.mappings import Shape
@@ -25,6 +25,10 @@ class Entry:
         """The row as a shape of its kernel. An error names the row."""
         with blaming(self.place):
             return schema.parse(self.fields_of(schema))
+
+    def typed(self, schema: Schema) -> Self:
+        """The row with its texts read as the numbers, lists and booleans that they stand for."""
+        return replace(self, fields=schema.parse_some(self.fields_of(schema)))
 
     def fields_of(self, schema: Schema) -> dict[str, Any]:
         """The fields under the schema's spelling of their names, whatever their case, less any remarks."""

@@ -81,6 +81,6 @@ def _checked(entry: Entry) -> Entry:
     schema = builtin_schemas().get(entry.kernel.lower())
     if schema is None:
         return entry
-    fields = schema.parse_some(entry.fields_of(schema))
-    schema.parse(fields)
-    return replace(entry, kernel=schema.name, fields=fields)
+    entry = entry.typed(schema)
+    schema.parse(entry.fields)
+    return replace(entry, kernel=schema.name)

@@ -113,6 +113,12 @@ def test_a_file_that_cannot_be_imported_is_named_with_the_cause(desk, line, caus
     assert cause in message
 
 
+def test_a_dry_run_prints_numbers_as_numbers(desk):
+    grouped = desk.run("tune", "grouped_gemm", "ms=3,5", "n=16", "k=32", "bias=true", "--dry-run").stdout
+    assert grouped == '{"kernel": "grouped_gemm", "ms": [3, 5], "n": 16, "k": 32, "bias": true}\n'
+    assert desk.run("tune", desk.scale, "n=100", "--dry-run").stdout.endswith('"n": 100}\n')
+
+
 def test_a_dry_run_names_the_line_of_an_unknown_kernel(desk):
     suite = desk.folder / "suite.csv"
     suite.write_text("kernel,m,n,k\ngemm,1,2,3\ngem,1,2,3\n")
