@@ -14,6 +14,7 @@ from tiletune.autotune.values.answer import Answer
 from tiletune.autotune.values.catalog import builtin_schemas
 from tiletune.autotune.values.errors import InputError, unknown
 from tiletune.autotune.values.records import INTERPRETER, Device, Environment, Winner
+from tiletune.autotune.values.releases import check_release
 from tiletune.autotune.values.schema import Schema
 
 if TYPE_CHECKING:
@@ -78,6 +79,7 @@ class Library:
         """With no `device`, the only one that has records of the kernel is meant."""
         schema = self.schema(kernel)
         shape = schema.parse(raw_fields)
+        check_release(triton)
         if not device:
             choices = self.devices(kernel)
             if len(choices) > 1:

@@ -9,6 +9,7 @@ from tiletune.autotune.store.stored import Standing
 from tiletune.autotune.values.answer import Answer
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Environment, Winner
+from tiletune.autotune.values.releases import is_release
 from tiletune.autotune.values.schema import Schema
 
 MAX_DISTANCE = 3.0
@@ -30,7 +31,7 @@ class Present:
     def is_stale(self, winner: Winner) -> bool:
         then, now = winner.study.environment, self.environment
         if self.triton is not None:
-            if not f"{then.triton.partition('+')[0]}.".startswith(f"{self.triton.partition('+')[0]}."):
+            if not is_release(then.triton, self.triton):
                 return True
         elif now and (then.triton, then.torch, then.driver) != (now.triton, now.torch, now.driver):
             return True

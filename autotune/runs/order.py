@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from tiletune.autotune.store.leases import Worker
 from tiletune.autotune.values.mappings import Shape
+from tiletune.autotune.values.releases import is_release
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,7 @@ class Order:
         """Why `worker` may not take this, if it may not."""
         if self.device and self.device not in worker.devices:
             return f"has the device {' and '.join(worker.devices)}, not {self.device}"
-        # As in a look-up, 3.6 stands for 3.6.0, and a build's +suffix does not count.
-        if self.triton and not _release(worker.triton).startswith(_release(self.triton)):
+        if self.triton and not is_release(worker.triton, self.triton):
             return f"has Triton {worker.triton}, not {self.triton}"
         if self.kind == "tune" and self.kernel not in worker.kernels:
             return f"has not loaded {self.kernel}: pass its file to --load"
@@ -49,7 +49,3 @@ class Order:
             for kernel, device in tuned
             if kernel in worker.kernels and device in worker.devices
         )
-
-
-def _release(version: str) -> str:
-    return f"{version.partition('+')[0]}."

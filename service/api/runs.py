@@ -13,6 +13,7 @@ from tiletune.autotune.store.runs import Runs, State
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.fields import MAX_INT
 from tiletune.autotune.values.mappings import Shape
+from tiletune.autotune.values.releases import check_release
 from tiletune.autotune.values.schema import Schema
 from tiletune.service.api.parameters import BLANK_IS_NONE, Cursor, Fields, Limit, current_library, cursor_text
 from tiletune.service.guard import may_change_runs
@@ -90,6 +91,7 @@ def _order(library: Library, body: models.NewRun) -> Order:
         raise InputError("budget and strategy are for a tune run")
     if body.shapes and body.kernel is None:
         raise InputError("shapes need a kernel")
+    check_release(body.triton)
     shapes: list[Shape] = []
     if body.kernel is not None:
         schema = library.schema(body.kernel)

@@ -65,6 +65,7 @@ def test_another_triton_makes_an_answer_stale(service):
         ("/v1/best/scale?n=1&n=2", 422, "twice"),
         ("/v1/best/scale?n=1&dtype=f17", 422, "dtype"),
         ("/v1/best/scale?n=1&device=%00", 422, "printable"),
+        ("/v1/best/scale?n=1024&triton=latest", 422, "a version such as 3.6"),
         ("/v1/trials?status=fine", 422, "status"),
         ("/v1/trials?cursor=x", 422, "cursor"),
         ("/v1/trials?limit=1001", 422, "1000"),

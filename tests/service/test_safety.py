@@ -100,6 +100,7 @@ def test_a_request_cannot_name_a_file_or_module(service, kind, kernel):
         ({"kind": "validate", "shapes": [{"n": 1}]}, "need a kernel"),
         ({"kind": "validate", "budget": 3}, "for a tune run"),
         ({"kind": "validate", "load": "my.py"}, "load"),
+        ({"kind": "validate", "triton": "latest"}, "a version such as 3.6"),
         ({"kind": "tune", "kernel": "scale", "shapes": [{"n": 1}], "budget": 0}, "budget"),
         (
             {"kind": "tune", "kernel": "scale", "shapes": [{"n": 1}, {"n": -1}]},

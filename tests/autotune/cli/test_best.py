@@ -56,6 +56,7 @@ def test_it_creates_no_database(tmp_path):
     [
         ("doubel n=1", "did you mean 'double'"),
         ("double n=-1", "n cannot be negative"),
+        ("double n=1 --triton v3.6", "a version such as 3.6 or 3.6.0, not 'v3.6'"),
         ("absent.py:kernel n=1", "there is no file absent.py"),
         ("double n=1 --db my.py", "not a database"),
     ],
