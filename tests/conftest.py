@@ -11,9 +11,6 @@ import torch
 HAS_GPU = os.environ.get("TRITON_INTERPRET") != "1" and torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-    from support.interpreter import skip_idle_work
-
-    skip_idle_work()
 for name in [name for name in os.environ if name.startswith("TILETUNE_") and "_TEST_" not in name]:
     del os.environ[name]
 # A shell's background job ignores Ctrl-C, and so would the programs that tests start and then interrupt.

@@ -15,9 +15,9 @@ from support.cli import COMMAND, environment
 PATIENCE_S = 180
 
 
-def until(probe, what="the condition"):
+def until(probe, what="the condition", limit_s=PATIENCE_S):
     """The first true value that `probe` gives."""
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + limit_s
     while not (value := probe()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.05)

@@ -5,12 +5,12 @@ import os
 import resource
 import signal
 import subprocess
-import time
 
 import psutil
 import pytest
 
 from support.cli import COMMAND, environment
+from support.servers import have_ended, until
 
 # With STALL set, the last configuration makes that file and then waits for good.
 STALLING = """\
@@ -20,28 +20,12 @@ STALLING = """\
     out = torch"""
 
 
-def wait_until(condition, limit_s):
-    deadline = time.monotonic() + limit_s
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 @contextlib.contextmanager
 def started(desk, *words, **env):
     """A tuner in a process group of its own, as a shell starts one."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = [*COMMAND, "tune", *words, "--db", desk.db]
-    # A shell makes its background jobs ignore Ctrl-C, and children inherit that unless it is handled here.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(command, env=environment(**env), start_new_session=True, **pipes) as tuner:
-        signal.signal(signal.SIGINT, before)
         try:
             yield tuner
         finally:
@@ -54,12 +38,12 @@ def test_a_sweep_ended_in_a_trial_leaves_no_worker_and_goes_on(desk, ending):
     desk.edit("    out = torch", STALLING)
     words, stalled = (desk.scale, "n=100", "--strategy", "exhaustive"), desk.folder / "stalled"
     with started(desk, *words, STALL=stalled) as tuner:
-        wait_until(lambda: stalled.exists() or tuner.poll() is not None, 300)
+        until(lambda: stalled.exists() or tuner.poll() is not None, limit_s=300)
         workers = psutil.Process(tuner.pid).children(recursive=True)
         assert len(workers) >= 3
         os.killpg(tuner.pid, ending)
         _, errors = tuner.communicate(timeout=30)
-    wait_until(lambda: not any(map(is_alive, workers)), 10)
+    until(lambda: have_ended(workers), limit_s=10)
     assert "Traceback" not in errors
     if ending == signal.SIGINT:
         assert (tuner.returncode, desk.json("runs")["items"][0]["state"]) == (130, "cancelled")
@@ -74,11 +58,11 @@ def test_two_tuners_share_a_database_until_one_finds_the_disk_full(desk):
     suite = desk.folder / "suite.csv"
     suite.write_text("kernel,n\n" + "".join(f"my.py:scale,{n}\n" for n in sizes))
     with started(desk, "--suite", suite) as other:
-        wait_until(lambda: desk.db.exists() and desk.json("runs")["items"], 300)
+        until(lambda: desk.db.exists() and desk.json("runs")["items"], limit_s=300)
         for n in sizes[:4]:
             result = desk.result("tune", desk.scale, f"n={n}")
             assert (result["measured"] + result["reused"], result["failed"]) == (3, 0)
-        wait_until(lambda: any(trial["run"] == 1 for trial in desk.trials("scale")), 60)
+        until(lambda: any(trial["run"] == 1 for trial in desk.trials("scale")), limit_s=60)
         kept = desk.trials("scale")
         assert other.poll() is None, other.stderr.read()
         resource.prlimit(other.pid, resource.RLIMIT_FSIZE, (1, 1))  # from now on, no file of its can grow

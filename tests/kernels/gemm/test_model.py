@@ -2,12 +2,10 @@
 
 import pytest
 
+from support.winners import H100
 from tiletune.autotune.suites.read import read_suite
-from tiletune.autotune.values.records import Device
 from tiletune.kernels.gemm import model
 from tiletune.kernels.gemm.schema import GROUPED
-
-H100 = Device("NVIDIA H100 80GB HBM3", "sm_90", 132)
 
 
 @pytest.mark.parametrize("schedule", ["tiled", "persistent", "specialised"])

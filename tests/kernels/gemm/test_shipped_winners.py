@@ -4,13 +4,12 @@ import json
 
 import pytest
 
-from support.cli import ROOT, tiletune
+from support.cli import ROOT, tiletune_json
+from support.winners import H100
 from tiletune.autotune.exchange.winners_file import load_winners
 from tiletune.autotune.suites.read import read_suite
 from tiletune.kernels.gemm.schema import GROUPED
 from tiletune.kernels.gemm.tunable import GROUPED_GEMM
-
-H100 = "NVIDIA H100 80GB HBM3"
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +29,7 @@ def test_every_shape_of_the_moe_suite_has_one(winners):
 
 def test_they_answer_where_there_is_no_database(tmp_path):
     shape = "groups=2", "m=398", "n=768", "k=4096"
-    done = tiletune("best", "grouped_gemm", *shape, "--device", H100, "--db", tmp_path / "none.db", "--json")
-    answer = json.loads(done.stdout)
+    answer = tiletune_json(
+        "best", "grouped_gemm", *shape, "--device", H100.name, "--db", tmp_path / "none.db"
+    )
     assert (answer["match"], answer["shipped"], answer["stale"]) == ("exact", True, False)
