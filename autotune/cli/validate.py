@@ -13,7 +13,6 @@ from tiletune.autotune.cli.output import brief, notice, print_json, print_line, 
 from tiletune.autotune.cli.running import announce, open_results, recorded_run
 from tiletune.autotune.lookup.library import Library
 from tiletune.autotune.store.location import locate
-from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.validate import validate, validation_json
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.records import Validation, Verdict
@@ -43,7 +42,7 @@ def command(
         if timeout is None:
             rig.timeout_s = max([rig.timeout_s, *(winner.trial.timeout_s or 0.0 for winner in winners)])
         announce(rig)
-        _note_unserved(store, library, name)
+        _note_unserved(library, name)
         with recorded_run(store, "validate", {"kernel": name, "retune": retune}) as run:
             load = (lambda _: loaded) if loaded else None
             validations = validate(store, rig, winners, run.id, retune=retune, observer=run, load=load)
@@ -71,12 +70,11 @@ def command(
         raise typer.Exit(1)
 
 
-def _note_unserved(store: Store, library: Library, kernel: str | None) -> None:
+def _note_unserved(library: Library, kernel: str | None) -> None:
     """With every winner withdrawn a shape gets no verdict, which must not read as a pass."""
-    for standing in store.standings(kernel).items:
-        if standing.withdrawn and not standing.winners:
-            shape = f"{standing.kernel} {brief(standing.shape, library.schema(standing.kernel))}"
-            notice(f"{shape} has no winner left on {standing.device.name}: mend it and tune it again")
+    for standing in library.unserved(kernel):
+        shape = f"{standing.kernel} {brief(standing.shape, library.schema(standing.kernel))}"
+        notice(f"{shape} has no winner left on {standing.device.name}: mend it and tune it again")
 
 
 def _evidence(validation: Validation) -> str:

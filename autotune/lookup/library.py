@@ -110,6 +110,11 @@ class Library:
         with self._lock:
             return [winner for standing in self._standings(kernel, device) for winner in standing.winners]
 
+    def unserved(self, kernel: str | None = None) -> list[Standing]:
+        """The shapes whose winners have all been withdrawn."""
+        with self._lock:
+            return [s for s in self._standings(kernel, None) if s.withdrawn and not s.winners]
+
     def served(
         self, device: Device | str, environment: Environment, kernel: str | None = None
     ) -> list[Winner]:
