@@ -7,7 +7,7 @@ import typer
 
 from tiletune.autotune.cli import figures
 from tiletune.autotune.cli.options import AsJson, Database, Fields, OptionalKernel, Suite, Timeout
-from tiletune.autotune.cli.output import brief, notice, print_json, print_line, print_table
+from tiletune.autotune.cli.output import brief, label_of, notice, print_json, print_line, print_table
 from tiletune.autotune.cli.running import announce, entries_of, open_results, recorded_run, requests_of
 from tiletune.autotune.lookup.library import Library
 from tiletune.autotune.store.store import Store
@@ -40,8 +40,8 @@ def command(
         _show(benchmarks)
     for benchmark in benchmarks:
         if broken := benchmark.broken:
-            successor = broken.replacement or "nothing"
-            notice(f"{_label(benchmark)}: the winner is broken and was withdrawn; now served: {successor}")
+            label, successor = label_of(benchmark.request), broken.replacement or "nothing"
+            notice(f"{label}: the winner is broken and was withdrawn; now served: {successor}")
     if not benchmarks:
         notice("There is nothing to time on this device: name a shape or a suite, or run `tiletune tune`.")
     if not benchmarks or not all(benchmark.served.ok for benchmark in benchmarks):
@@ -71,14 +71,9 @@ def _show(benchmarks: Sequence[Benchmark]) -> None:
         print_line("\n" + summary.strip())
 
 
-def _label(benchmark: Benchmark) -> str:
-    request = benchmark.request
-    return request.name or f"{benchmark.study.kernel} {brief(request.shape, request.kernel.schema)}"
-
-
 def _rows(benchmark: Benchmark) -> Iterator[list[Any]]:
     ours, answer, share = benchmark.served, benchmark.answer, benchmark.share_of_limit
-    label = _label(benchmark)
+    label = label_of(benchmark.request)
     role = f"{'shipped' if answer.winner.shipped else answer.match} winner" if answer else "default"
     others: dict[str, Any] = {"default": benchmark.ours["default"]} if answer else {}
     if benchmark.ours["untuned"].config not in (ours.config, benchmark.ours["default"].config):

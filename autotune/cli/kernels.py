@@ -1,11 +1,8 @@
 """`tiletune kernels`"""
 
-import contextlib
-
 from tiletune.autotune.cli.options import AsJson, Database
 from tiletune.autotune.cli.output import print_json, print_table
-from tiletune.autotune.exchange.browsing import browse
-from tiletune.autotune.store.location import MissingStoreError
+from tiletune.autotune.exchange.browsing import stored_schemas
 from tiletune.autotune.values.catalog import builtin_schemas, installed_targets
 from tiletune.autotune.values.fields import Field
 from tiletune.autotune.values.mappings import spell
@@ -13,9 +10,7 @@ from tiletune.autotune.values.mappings import spell
 
 def command(db: Database = None, as_json: AsJson = False) -> None:
     """List the kernels that are built in, installed, or known to the database."""
-    schemas = builtin_schemas()
-    with contextlib.suppress(MissingStoreError), browse(db) as store:
-        schemas = {name: kernel.schema for name, kernel in store.kernels().items()} | schemas
+    schemas = stored_schemas(db) | builtin_schemas()
     unread = {name: target for name, target in installed_targets().items() if name not in schemas}
     if as_json:
         items = [schemas[name].to_json() for name in sorted(schemas)]

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
@@ -11,6 +11,9 @@ from rich.table import Table
 
 from tiletune.autotune.values.mappings import Config, Shape, spell
 from tiletune.autotune.values.schema import Schema
+
+if TYPE_CHECKING:
+    from tiletune.autotune.sweep.station import Request
 
 errors = Console(stderr=True, markup=False, highlight=False, emoji=False)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -46,6 +49,11 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     if not console.is_terminal:
         console.width = _UNWRAPPED
     console.print(table)
+
+
+def label_of(request: "Request") -> str:
+    schema = request.kernel.schema
+    return request.name or f"{schema.name} {brief(request.shape, schema)}"
 
 
 def in_order(config: Config, schema: Schema) -> Config:

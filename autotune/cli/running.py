@@ -12,11 +12,10 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from tiletune.autotune.cli.options import pairs
 from tiletune.autotune.cli.output import errors, notice, print_json
 from tiletune.autotune.cli.selection import select
-from tiletune.autotune.exchange.browsing import browse
+from tiletune.autotune.exchange.browsing import stored_schemas
 from tiletune.autotune.lookup.targets import stored_target
 from tiletune.autotune.store.location import MissingStoreError
 from tiletune.autotune.store.store import Store
-from tiletune.autotune.store.stored import StoredKernel
 from tiletune.autotune.suites.entry import Entry
 from tiletune.autotune.suites.read import read_suite
 from tiletune.autotune.sweep.progress import Observer
@@ -45,13 +44,11 @@ def _target_of(name: str, db: str | None) -> str:
     """A kernel that has been tuned is known by its name, like one that is installed."""
     if name in installed_targets():
         return name
-    stored: Mapping[str, StoredKernel] = {}
-    with contextlib.suppress(MissingStoreError), browse(db) as store:
-        stored = store.kernels()
+    stored = stored_schemas(db)
     if name not in stored:
         known = {*installed_targets(), *stored}
         raise InputError(f"{unknown('kernel', name, known)}; name your own as file.py:name")
-    return stored_target(stored[name].schema)
+    return stored_target(stored[name])
 
 
 def requests_of(rig: Rig, entries: Sequence[Entry]) -> list[Request]:

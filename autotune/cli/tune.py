@@ -1,6 +1,5 @@
 """`tiletune tune`"""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ import typer
 
 from tiletune.autotune.cli import figures
 from tiletune.autotune.cli.options import AsJson, Database, Fields, OptionalKernel, Suite, Timeout, pairs
-from tiletune.autotune.cli.output import brief, in_order, notice, print_json, print_line, print_table
+from tiletune.autotune.cli.output import in_order, label_of, notice, print_json, print_line, print_table
 from tiletune.autotune.values.catalog import builtin_schemas
 from tiletune.autotune.values.errors import InputError, unknown
 from tiletune.autotune.values.fields import Field
@@ -71,11 +70,11 @@ def command(
             own = [entry for entry in entries if entry.kernel not in builtin_schemas()]
             loaded = {e.kernel: r.kernel.schema for e, r in zip(own, requests_of(rig, own), strict=True)}
             schemas = loaded | builtin_schemas()
-            lines = to_json_lines(entry.typed(schemas[entry.kernel]) for entry in entries)
+            typed = [entry.typed(schemas[entry.kernel]) for entry in entries]
             if as_json:
-                print_json({"items": [json.loads(line) for line in lines.splitlines()]})
+                print_json({"items": [entry.to_json() for entry in typed]})
             else:
-                print(lines.rstrip("\n"))
+                print(to_json_lines(typed).rstrip("\n"))
             return
         fixed = {knob: values.split(",") for knob, values in pairs(fix, "KNOB=V,V").items()}
         options = Options(budget, strategy, fixed, retry_failed=retry_failed)
@@ -103,17 +102,10 @@ def command(
         raise typer.Exit(1)
 
 
-def _label(result: "Result") -> str:
-    return (
-        result.request.name
-        or f"{result.study.kernel} {brief(result.study.shape, result.request.kernel.schema)}"
-    )
-
-
 def _show(results: Sequence["Result"], elapsed_s: float) -> None:
     rows, gains = [], []
     for result in results:
-        label = _label(result)
+        label = label_of(result.request)
         if len({r.study.device for r in results}) > 1:
             label += f" on {result.study.device.name}"
         if result.best is None:
@@ -141,9 +133,8 @@ def _explain_failures(result: "Result") -> None:
         if result.best is None or trial.status != "unfit":
             groups[trial.status, re.sub(r"-?\d[\d.e+-]*", "#", trial.detail)].append(trial)
     if groups:
-        notice(
-            f"{_label(result)}: {'some configurations failed' if result.best else 'no configuration passed'}"
-        )
+        outcome = "some configurations failed" if result.best else "no configuration passed"
+        notice(f"{label_of(result.request)}: {outcome}")
     for trials in sorted(groups.values(), key=len, reverse=True)[:_REASONS_SHOWN]:
         notice(f"  {len(trials)} {trials[0].status}, such as {trials[0].config}: {trials[0].detail}")
     if len(groups) > _REASONS_SHOWN:

@@ -2,12 +2,13 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tiletune.autotune.exchange.document import read_file
-from tiletune.autotune.store.location import is_export, locate
+from tiletune.autotune.store.location import MissingStoreError, is_export, locate
 from tiletune.autotune.store.store import Store
+from tiletune.autotune.values.schema import Schema
 
 
 @contextmanager
@@ -21,3 +22,10 @@ def browse(source: str | None) -> Iterator[Store]:
     else:
         with Store.open(source, read_only=True) as store:
             yield store
+
+
+def stored_schemas(source: str | None) -> dict[str, Schema]:
+    """A database that does not exist yet has none."""
+    with suppress(MissingStoreError), browse(source) as store:
+        return {name: kernel.schema for name, kernel in store.kernels().items()}
+    return {}

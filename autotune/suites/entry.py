@@ -30,6 +30,9 @@ class Entry:
         """The row with its texts read as the numbers, lists and booleans that they stand for."""
         return replace(self, fields=schema.parse_some(self.fields_of(schema)))
 
+    def to_json(self) -> dict[str, Any]:
+        return {**({"name": self.name} if self.name else {}), "kernel": self.kernel, **self.fields}
+
     def fields_of(self, schema: Schema) -> dict[str, Any]:
         """The fields under the schema's spelling of their names, whatever their case, less any remarks."""
         exact = {field.name for field in schema.fields}

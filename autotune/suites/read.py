@@ -46,8 +46,7 @@ def read_suite(name_or_path: str | Path) -> list[Entry]:
 
 
 def to_json_lines(entries: Iterable[Entry]) -> str:
-    rows = ({**({"name": e.name} if e.name else {}), "kernel": e.kernel, **e.fields} for e in entries)
-    return "".join(json.dumps(row) + "\n" for row in rows)
+    return "".join(json.dumps(entry.to_json()) + "\n" for entry in entries)
 
 
 def _rows_of_file(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
