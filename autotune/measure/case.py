@@ -1,9 +1,10 @@
 """One shape's seeded inputs and expected results, against which configurations are checked."""
 
 import contextlib
+import copy
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy
 import torch
@@ -16,6 +17,8 @@ from tiletune.autotune.measure.expectation import Expectation, MismatchError
 from tiletune.autotune.measure.guards import GUARD_BYTES, Poisoning, bits
 from tiletune.autotune.values.errors import KernelError, TiletuneError
 from tiletune.autotune.values.mappings import Config, Shape
+
+_MOST_MOVED_BYTES = 32 << 20
 
 
 class OutOfBoundsError(MismatchError):
@@ -129,6 +132,14 @@ class Case:
             if is_out_of_memory(error):
                 raise
             return None, []
+
+    def moved(self) -> Self:
+        """The same case with its arguments at new addresses, unless they are large."""
+        if sum(buffer.nbytes for buffer in self.arguments.buffers.values()) > _MOST_MOVED_BYTES:
+            return self
+        moved = copy.copy(self)
+        moved.arguments = self._pristine.copy()
+        return moved
 
     def launch(self, config: Config) -> Any:
         return self.arguments.call(self.kernel.launch, **config)

@@ -146,9 +146,14 @@ class Measurer:
     def race(self, problem: Problem, configs: Sequence[Config], peers: bool, thorough: bool) -> Race:
         """Times checked configurations against each other. `thorough` adds slow baselines, and the probes."""
         case = self._cases[problem]
-        runners: dict[Any, Runner] = {config: self._runner(case, config) for config in configs}
         kept = self._peers(case, thorough) if peers else {}
-        runners |= {name: self._stopwatch.prepare(call, case.reset) for name, call in kept.items()}
+
+        def runners(ours: Case) -> dict[Any, Runner]:
+            theirs: dict[Any, Runner] = {
+                name: self._stopwatch.prepare(call, case.reset) for name, call in kept.items()
+            }
+            return {config: self._runner(ours, config) for config in configs} | theirs
+
         probes = {}
         if self._on_gpu:
             moved_bytes = (
@@ -157,7 +162,10 @@ class Measurer:
             probes = {"yardstick": self._probes.yardstick} | (
                 self._probes.of_size(moved_bytes) if thorough else {}
             )
-        timings = self._stopwatch.race(runners | {(name,): runner for name, runner in probes.items()})
+        timings = self._stopwatch.race(
+            runners(case) | {(name,): runner for name, runner in probes.items()},
+            elsewhere=lambda: runners(case.moved()),
+        )
         case.restore()
         probed = {name: timings[name,] for name in probes}
         return Race(

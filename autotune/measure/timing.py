@@ -21,6 +21,8 @@ _ROUNDS, _ROUND_US, _ROUND_REPLAYS = 12, 600, 5
 # A card that works without a break throttles by 12 to 20%, by an amount that depends on what ran before.
 # Resting for a multiple of the time worked keeps its clocks up, and so figures repeat between runs.
 _REST = 2.0
+# Where a graph and its tensors happen to lie moves a latency by tenths of a µs, which matters below this.
+_SHORT_US = 50
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,11 @@ class Runner:
 
 
 def summarise(samples_us: list[float], timer: Timer) -> Timing:
-    median = statistics.median(samples_us)
-    low, _, high = statistics.quantiles(samples_us, method="inclusive") if samples_us[1:] else (median,) * 3
-    return Timing(round(median, 3), round((high - low) / median, 4) if median else 0.0, timer)
+    """The mean of the middle half. Replays fall on steps of about 0.2 µs, between which a median jumps."""
+    quarter = (len(samples_us) + 1) // 4
+    middle = statistics.fmean(sorted(samples_us)[quarter : len(samples_us) - quarter])
+    low, _, high = statistics.quantiles(samples_us, method="inclusive") if samples_us[1:] else (middle,) * 3
+    return Timing(round(middle, 3), round((high - low) / middle, 4) if middle else 0.0, timer)
 
 
 class Stopwatch:
@@ -132,17 +136,31 @@ class Stopwatch:
             samples = samples[1:] + self.sample(runner, _replays(min(samples), _SCREEN_US, _SCREEN_REPLAYS))
         return summarise(samples, runner.timer)
 
-    def race(self, runners: Mapping[K, Runner]) -> dict[K, Timing]:
-        """Careful timings, in interleaved rounds, so that drift touches all alike."""
+    def race(
+        self, runners: Mapping[K, Runner], elsewhere: Callable[[], Mapping[K, Runner]] = dict
+    ) -> dict[K, Timing]:
+        """Careful timings, in interleaved rounds, so that drift touches all alike.
+
+        `elsewhere` gives the same calls at other addresses. Short calls move there for each round.
+        """
         samples = {key: self.sample(runner, 2 if self._on_gpu else 1) for key, runner in runners.items()}
         if self._on_gpu:
             counts = {key: _replays(min(first), _ROUND_US, _ROUND_REPLAYS) for key, first in samples.items()}
+            is_short = min(next(iter(samples.values()))) < _SHORT_US  # the first is what the race is about
+            # All are made first, so that none takes the addresses that another has left.
+            places = [self._warmed(elsewhere()) if is_short else {} for _ in range(_ROUNDS)]
             samples, order = {key: [] for key in runners}, list(runners)
-            for _ in range(_ROUNDS):
+            for moved in places:
                 for key in order:
-                    samples[key] += self.sample(runners[key], counts[key])
+                    samples[key] += self.sample(moved.get(key, runners[key]), counts[key])
                 order = order[1:] + order[:1]
         return {key: summarise(samples[key], runner.timer) for key, runner in runners.items()}
+
+    def _warmed(self, runners: Mapping[K, Runner]) -> Mapping[K, Runner]:
+        """A graph's first replay also uploads it."""
+        for runner in runners.values():
+            self.sample(runner, 1)
+        return runners
 
 
 def _replays(latency_us: float, allowed_us: float, most: int) -> int:

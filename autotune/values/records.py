@@ -87,7 +87,7 @@ class Workload:
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    """A median latency. `spread` is the interquartile range over the median."""
+    """The mean of the middle half of the replays. `spread` is their interquartile range over that."""
 
     latency_us: float
     spread: float = 0.0

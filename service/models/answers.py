@@ -21,7 +21,7 @@ class Answer(BaseModel):
     tuned_shape: Shape
     distance: float
     latency_us: float | None
-    spread: float | None = Field(description="The interquartile range over the median.")
+    spread: float | None = Field(description="The interquartile range over the latency.")
     error: float | None = Field(description="The largest error, relative to the output's scale.")
     check: Check
     stale: bool = Field(description="Measured under another kernel version or environment.")
