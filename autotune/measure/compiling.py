@@ -5,6 +5,7 @@ tensors. The compile itself needs no GPU, so every core can take one.
 """
 
 import contextlib
+import functools
 import gc
 import io
 import json
@@ -19,30 +20,41 @@ from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import JITFunction
 
-_functions: dict[tuple[str, str], Any] = {}
+from tiletune.autotune.declare.version import code_version
+
+
+@functools.cache
+def _identity(function: Any) -> str:
+    return code_version(function, function.src)
+
+
+@functools.cache
+def _find(module: str, name: str, identity: str) -> Any:
+    with contextlib.suppress(ImportError):
+        __import__(module)
+    bound = getattr(sys.modules.get(module), name, None)
+    if isinstance(bound, JITFunction) and _identity(bound) == identity:
+        return bound
+    # A function under another decorator, or made inside a function, has no name to be found by.
+    named = (f for f in gc.get_objects() if issubclass(type(f), JITFunction) and f.__name__ == name)
+    return next((f for f in named if _identity(f) == identity), None)
 
 
 class _Pickler(pickle.Pickler):
-    def persistent_id(self, obj: Any) -> tuple[str, str, str] | None:
-        return (obj.__module__, obj.__name__, obj.cache_key) if isinstance(obj, JITFunction) else None
+    def persistent_id(self, obj: Any) -> tuple[str, str, str, str] | None:
+        if not isinstance(obj, JITFunction):
+            return None
+        return obj.__module__, obj.__name__, _identity(obj), obj.cache_key
 
 
 class _Unpickler(pickle.Unpickler):
     def persistent_load(self, pid: Any) -> Any:
-        module, name, key = pid
-        if (name, key) not in _functions:
-            with contextlib.suppress(ImportError):
-                __import__(module)
-            bound = getattr(sys.modules.get(module), name, None)
-            # A function under another decorator, or made inside a function, has no name to be found by.
-            everything = (
-                [bound] if isinstance(bound, JITFunction) and bound.cache_key == key else gc.get_objects()
-            )
-            found = (f for f in everything if issubclass(type(f), JITFunction) and f.__name__ == name)
-            _functions[name, key] = next((f for f in found if f.cache_key == key), None)
-        if _functions[name, key] is None:
-            raise LookupError(name)
-        return _functions[name, key]
+        *place, key = pid
+        if (function := _find(*place)) is None:
+            raise LookupError(place)
+        # Triton 3.6's key depends on which kernel a process used first, so the asker's is taken.
+        function.hash = key
+        return function
 
 
 def pending_compiles(launch: Callable[[], Any]) -> list[bytes]:
