@@ -13,16 +13,22 @@ from tiletune.kernels.gemm.arguments import Call
 from tiletune.kernels.gemm.descriptors import Descriptor, NoDescriptor, can_describe, has_tma
 from tiletune.kernels.gemm.device.counter import COUNT_BITS
 from tiletune.kernels.gemm.device.grouped import grouped_kernel
-from tiletune.kernels.gemm.device.specialised import STAGING_BYTES, specialised_kernel
+from tiletune.kernels.gemm.device.rowwise import rowwise_kernel
+from tiletune.kernels.gemm.device.specialised.kernel import STAGING_BYTES, specialised_kernel
+from tiletune.kernels.gemm.schema import SPECIALISED
 from tiletune.kernels.gemm.variants import (
     epilogue_arguments,
     factor_stride,
     make_variant,
+    partial_sums,
     split_scratch,
     unit_dimension,
 )
 
 _MOST_SPECIALISED_GROUPS = 512  # the loader warp holds the offsets in its few registers
+_MOST_PREFETCHED_BYTES = 5 << 20  # more gets in the way of the loads themselves
+_MOST_GRID_SIDE = 65_535  # but for the first
+_ROWWISE_REGISTERS = 128  # with no limit given, ptxas saves registers by waiting for each load in turn
 
 
 class Kernel:
@@ -34,32 +40,40 @@ class Kernel:
         (m, k), n = call.a.shape, call.b.shape[-1]
         self.split_k = max(1, min(knobs["split_k"], triton.cdiv(k, knobs["block_k"])))
         self.variant = v = make_variant([call], knobs, 0 if call.offs is None else call.groups, self.split_k)
-        row_tiles = min(m, (m + call.groups * (v.block_m - 1)) // v.block_m)
-        self.tiles = row_tiles * triton.cdiv(n, v.block_n)
+        self.row_tiles = min(m, (m + call.groups * (v.block_m - 1)) // v.block_m)
+        self.tiles = self.row_tiles * triton.cdiv(n, v.block_n)
         self.options = {"num_warps": knobs["num_warps"], "num_stages": knobs["num_stages"]}
         self.pointer: Callable[[Any], Any] = lambda tensor: tensor
         self.descriptors: Sequence[Any] = ()
         own = self.prepare(call, knobs)
         bias = None if call.bias is None else call.bias if call.offs is not None else call.bias[None]
         self.fixed = (
-            *(m, n, k, call.groups, row_tiles, knobs["band"], *own),
+            *(m, n, k, call.groups, *own),
             *(s for t in (call.out, call.read_source, bias) for s in ((0, 0) if t is None else t.stride())),
             0 if call.offs is None else call.offs.stride(0),
             *map(factor_stride, (call.alpha, call.beta)),
-            v.as_argument(),
+            self.variant.as_argument(),
         )
 
     def prepare(self, call: Call, knobs: Mapping[str, Any]) -> tuple[int, ...]:
         """Sets the descriptors and the grid. Returns the arguments that only this kernel has."""
-        v, weights = self.variant, _weights(call)
+        self.variant = v = self.variant._replace(prefetch=_prefetches(call))
+        weights = _weights(call)
         a_fits, b_fits = _takes_tma(call) if knobs["tma"] else (False, False)
         self.descriptors = (
             Descriptor(call.a, v.a_unit, (v.block_m, v.block_k), False) if a_fits else NoDescriptor(),
             Descriptor(weights, v.b_unit, (v.block_k, v.block_n), False) if b_fits else NoDescriptor(),
         )
+        return *self.lay_out_tiles(call, knobs), *call.a.stride(), *weights.stride()
+
+    def lay_out_tiles(self, call: Call, knobs: Mapping[str, Any]) -> tuple[int, ...]:
         programs = self.tiles * self.split_k
-        self.grid = min(programs, multiprocessors(call.a.device)) if v.persistent else programs, 1, 1
-        return self.split_k, *call.a.stride(), *weights.stride()
+        self.grid = (
+            programs if self.variant.schedule == "tiled" else min(programs, multiprocessors(call.a.device)),
+            1,
+            1,
+        )
+        return self.row_tiles, knobs["band"], self.split_k
 
     def use_addresses(self, compiled: Any) -> None:
         """From now on `arguments` gives what a relaunch takes."""
@@ -89,16 +103,36 @@ class SpecialisedKernel(Kernel):
             Descriptor(_weights(call), v.b_unit, (v.block_k, v.block_n), True),
             Descriptor(call.out, 1, (half, width), True),
         )
-        self.grid = min(self.tiles, multiprocessors(call.a.device)), 1, 1
         self.options = {"num_warps": 4}
-        return ()
+        return self.lay_out_tiles(call, knobs)
 
     def arguments(self, call: Call, out: torch.Tensor) -> tuple[Any, ...]:
         (a_tma, b_tma, out_tma), pointer = self.descriptors, self.pointer
         epilogue = epilogue_arguments(call, pointer(out), pointer)
         maps = *a_tma[pointer(call.a)], *b_tma[pointer(call.b)], *out_tma[epilogue[0]]
-        offs, tickets = None if call.offs is None else pointer(call.offs), out.new_empty(1, dtype=torch.int64)
-        return *epilogue, offs, *maps, tickets, *self.fixed
+        offs, programs = None if call.offs is None else pointer(call.offs), self.grid[0]
+        counters = out.new_empty(1 + programs, dtype=torch.int64)
+        partials = partial_sums(out, programs, self.variant) if self.variant.pieces else counters
+        return *epilogue, offs, *maps, partials, counters, *self.fixed
+
+
+class RowwiseKernel(Kernel):
+    function = rowwise_kernel
+
+    def prepare(self, call: Call, knobs: Mapping[str, Any]) -> tuple[int, ...]:
+        across = triton.cdiv(call.b.shape[-1], self.variant.block_n)
+        layers = triton.cdiv(across, _MOST_GRID_SIDE)
+        self.grid = call.a.shape[0], triton.cdiv(across, layers), layers
+        self.options["num_stages"] = 1
+        if describe(call.a.device).arch.startswith("sm_"):
+            self.options["maxnreg"] = _ROWWISE_REGISTERS
+        return *call.a.stride(), *_weights(call).stride()
+
+    def arguments(self, call: Call, out: torch.Tensor) -> tuple[Any, ...]:
+        pointer = self.pointer
+        epilogue = epilogue_arguments(call, pointer(out), pointer)
+        offs = None if call.offs is None else pointer(call.offs)
+        return pointer(call.a), pointer(call.b), *epilogue, offs, *self.fixed
 
 
 def _weights(call: Call) -> torch.Tensor:
@@ -114,21 +148,35 @@ def _takes_tma(call: Call) -> tuple[bool, bool]:
     return can_describe(call.a, a_unit) and (a_unit == 1 or call.offs is None), can_describe(weights, b_unit)
 
 
+def _prefetches(call: Call) -> bool:
+    """With fewer rows than groups, most of B would be fetched for nothing."""
+    device, a, b = describe(call.a.device), call.a, call.b
+    if call.offs is None or a.shape[0] < call.groups or a.nbytes + b.nbytes > _MOST_PREFETCHED_BYTES:
+        return False
+    dense = all((t.is_contiguous() or t.mT.is_contiguous()) and t.data_ptr() % 16 == 0 for t in (a, b))
+    return dense and has_tma(device) and not device.simulated
+
+
+def _specialises(call: Call) -> bool:
+    assert call.out is not None
+    return (
+        describe(call.a.device).arch == "sm_90"
+        and call.a.stride(1) == 1
+        and can_describe(call.out, 1)
+        and call.groups <= _MOST_SPECIALISED_GROUPS
+        and call.out.shape[0] * triton.cdiv(call.out.shape[1], 64) < 1 << (COUNT_BITS.value + 6)
+    )
+
+
 def choose_kernel(call: Call, knobs: Mapping[str, Any]) -> Kernel:
     """The launcher has the last word: a winner may meet strides, or a device, that it was not tuned on."""
-    assert call.out is not None
+    if knobs["schedule"] == "rowwise":
+        return RowwiseKernel(call, knobs)
     has_both = knobs["tma"] and all(_takes_tma(call))
-    if knobs["schedule"] == "specialised":
-        if (
-            has_both
-            and describe(call.a.device).arch == "sm_90"
-            and call.a.stride(1) == 1
-            and can_describe(call.out, 1)
-            and call.groups <= _MOST_SPECIALISED_GROUPS
-            and call.out.shape[0] * triton.cdiv(call.out.shape[1], 64) < 1 << (COUNT_BITS.value + 6)
-        ):
+    # Tiled needs no more shared memory than the winner did, but would split all tiles, not a last wave.
+    tiled = {**knobs, "schedule": "tiled", "split_k": knobs["split_k"] if knobs["schedule"] == "tiled" else 1}
+    if knobs["schedule"] in SPECIALISED:
+        if has_both and _specialises(call):
             return SpecialisedKernel(call, knobs)
-        knobs = {**knobs, "schedule": "tiled", "num_warps": 8}
-    elif knobs["tma"] and not has_both:
-        knobs = {**knobs, "schedule": "tiled"}  # which needs no more shared memory than the winner did
-    return Kernel(call, knobs)
+        return Kernel(call, tiled | {"num_warps": 8})
+    return Kernel(call, tiled if knobs["tma"] and not has_both else knobs)

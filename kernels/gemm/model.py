@@ -1,4 +1,4 @@
-"""Which configurations are worth trying for a shape, ranked by a small model of waves and bytes.
+"""A small model of waves and bytes, which says what configurations are worth trying for a shape.
 
 Three steps: list tilings that suit the shape, drop those that cannot fit, and rank the rest. The rates are
 the H100's; on another GPU they still order configurations sensibly.
@@ -6,14 +6,14 @@ the H100's; on another GPU they still order configurations sensibly.
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from tiletune.autotune.values.dtypes import itemsize
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device
 from tiletune.kernels.gemm.routing import deal_rows
-from tiletune.kernels.gemm.schema import LIST_SPACE, SPACE
+from tiletune.kernels.gemm.schema import LIST_SPACE, SPACE, SPECIALISED, has_few_rows
 
 _SHARED_BYTES = {"sm_80": 166_912, "sm_90": 232_448, "sm_100": 232_448, "gfx942": 65_536}
 _LEAST_SHARED_BYTES = 65_536
@@ -22,7 +22,10 @@ _STAGING_BYTES = 33_792
 _MACS, _L2_BYTES, _MEMORY_BYTES = 3.2e6, 125e3, 3.1e6
 # From asking for a stage to having it; what a tile spends outside its loop; and the meeting of its slices.
 _LOAD_US, _ENDS_US, _MEET_US = 1.35, 0.8, 3.2
-_SHORTLIST_WITHIN = 1.3
+# The rowwise kernel's: a multiprocessor's instructions and its bytes from L2, and all bytes from memory.
+_INSTRUCTIONS, _UNSHARED_BYTES, _STREAMED_BYTES = 6e3, 36e3, 3.2e6
+_LONE_ELEMENTS, _MOST_LONE_ELEMENTS = 9e3, 48  # in a microsecond, and for a thread
+_DRIFT = {"specialised": 1.07, "persistent": 1.02, "dealt": 1.02}
 
 
 class Tiling(NamedTuple):
@@ -36,23 +39,13 @@ class Tiling(NamedTuple):
     tma: bool = True
 
 
-# What a call falls back on: few, so that choosing is quick and a model needs few compiles.
-_DEFAULTS = (
-    Tiling(16, 64, 64, 4, 7, swap=True, tma=False),
-    Tiling(16, 64, 128, 4, 5, swap=True),
-    Tiling(16, 64, 128, 4, 10, swap=True),
-    Tiling(16, 128, 128, 4, 3, swap=True),
-    Tiling(32, 64, 128, 4, 4, swap=True),
-    Tiling(32, 128, 64, 4, 5, swap=True),
-    Tiling(64, 32, 128, 4, 9),
-    Tiling(64, 64, 128, 4, 7),
-    Tiling(64, 128, 128, 4, 4),
-    Tiling(64, 128, 64, 4, 4),
-    Tiling(128, 128, 64, 8, 3),
-    Tiling(128, 128, 64, 8, 6, schedule="specialised"),
-    Tiling(128, 256, 64, 8, 4, schedule="specialised"),
-    Tiling(64, 64, 32, 4, 3),
-    Tiling(32, 32, 32, 4, 2),
+# Columns, step along K and warps: 32 to 128 weights for each thread, all in flight at once.
+ROWWISE = tuple(
+    Tiling(1, *sides, num_stages=1, schedule="rowwise", tma=False)
+    for sides in (
+        *((8, 256, 1), (4, 512, 1), (2, 1024, 1), (4, 1024, 1)),
+        *((4, 1024, 4), (2, 2048, 4), (2, 4096, 4), (1, 8192, 8)),
+    )
 )
 
 
@@ -82,10 +75,12 @@ class Work:
         self.multiprocessors = device.multiprocessors or 1
         self.shared_bytes = _SHARED_BYTES.get(device.arch, _LEAST_SHARED_BYTES)
         _, n, k = self.largest
-        aligned = all(side * self.size % 16 == 0 for side in (k, n if shape["layout"][1] == "n" else 0))
-        self.has_tma = aligned and not self.listed and device.arch in ("sm_90", "sm_100")
+        self.aligned = all(side * self.size % 16 == 0 for side in (k, n if shape["layout"][1] == "n" else 0))
+        self.has_tma = self.aligned and not self.listed and device.arch in ("sm_90", "sm_100")
         plain = self.size == 2 and shape["layout"][0] == "n" and n % 8 == 0
         self.specialises = self.has_tma and plain and device.arch == "sm_90"
+        along_k = self.aligned and shape["layout"] == "nt"
+        self.goes_rowwise = along_k and not self.listed and has_few_rows(shape)
         self._counted: dict[tuple[int, int], tuple[int, float]] = {}
 
     def tiles(self, block_m: int, block_n: int) -> tuple[int, float]:
@@ -100,14 +95,16 @@ class Work:
         return (t.block_m + t.block_n) * t.block_k * self.size
 
     def fits(self, t: Tiling, programs: int = 1) -> bool:
+        if t.schedule == "rowwise":
+            return self.goes_rowwise
         beside = 1024 if t.schedule == "tiled" else _STAGING_BYTES
-        allowed = self.specialises or t.schedule != "specialised"
+        allowed = self.specialises or t.schedule not in SPECIALISED
         return allowed and programs * (t.num_stages * self.stage_bytes(t) + beside) <= self.shared_bytes
 
     def splits(self, t: Tiling) -> list[int]:
         """Splitting K pays only while it fills the device."""
         tiles, k = self.tiles(t.block_m, t.block_n)
-        if t.schedule == "persistent":  # it splits only its last wave, and no further than fills the device
+        if t.schedule in ("persistent", "dealt", "lockstep"):  # only the last wave is split
             return [1, 4] if 0 < 2 * (tiles % self.multiprocessors) <= self.multiprocessors else [1]
         most = min(4 * self.multiprocessors / tiles, k / t.block_k / 2) if t.schedule == "tiled" else 1
         return [split for split in SPACE["split_k"] if split == 1 or split <= most]
@@ -120,7 +117,24 @@ class Work:
         deepest = {max((d.num_stages for d in deeper if self.fits(d, count)), default=0) for count in sharing}
         return sorted(deepest - {0})
 
+    def load_us(self, t: Tiling) -> float:
+        """Unaligned rows of 16 bits are loaded an element at a time, and too many for a thread spill."""
+        if self.aligned or self.size > 2:
+            return self.stage_bytes(t) / _L2_BYTES * (1.0 if t.tma else 1.15)
+        elements = (t.block_m + t.block_n) * t.block_k
+        return elements / _LONE_ELEMENTS * max(1.0, elements / (32 * t.num_warps) / _MOST_LONE_ELEMENTS) ** 2
+
+    def rowwise_us(self, t: Tiling) -> float:
+        rows, (_, n, k) = sum(m for m, _, _ in self.problems), self.largest
+        steps, each = math.ceil(k / t.block_k), t.block_k / (32 * t.num_warps)
+        instructions = rows * n / t.block_n * t.num_warps * (140 + steps * each * (1.8 + 4.1 * t.block_n))
+        busy_us = max(instructions / _INSTRUCTIONS, rows * n * k * self.size / _UNSHARED_BYTES)
+        # With no pipeline, each further step waits for memory again.
+        return 4.6 + max(busy_us / self.multiprocessors, self.bytes / _STREAMED_BYTES) + 0.3 * (steps - 1)
+
     def estimate_us(self, t: Tiling, split: int) -> float:
+        if t.schedule == "rowwise":
+            return self.rowwise_us(t)
         tiles, k = self.tiles(t.block_m, t.block_n)
         area, stage_bytes = t.block_m * t.block_n, self.stage_bytes(t)
         steps = math.ceil(k / t.block_k)
@@ -133,16 +147,18 @@ class Work:
         together = max(1, min(turns, room)) if t.schedule == "tiled" else 1
         # A narrow tile keeps the tensor cores waiting for shared memory.
         math_us = area * t.block_k / self.macs * max(1.0, 0.78 + 19 / t.block_m + 19 / t.block_n)
-        load_us = stage_bytes / _L2_BYTES * (1.0 if t.tma else 1.15)
+        load_us = self.load_us(t)
         wait_us = _LOAD_US / (min(t.num_stages - 1, steps) * together or 1)
         ends_us = (_ENDS_US + area / 2e4) / together * {"tiled": 1.0, "persistent": 0.6}.get(t.schedule, 0.35)
         busy_us = turns * (steps * (max(math_us, load_us, wait_us) + 0.1 * wait_us) + ends_us)
         if t.schedule == "specialised" and turns > 1:  # it skips the empty half of a group's last tile
             busy_us *= 0.3 + 0.35 * self.tiles(t.block_m // 2, t.block_n)[0] / tiles
-        memory_us = self.bytes / _MEMORY_BYTES
+        # Programs that drift apart share less of what they read, and keeping them together costs a wait.
+        busy_us = busy_us * _DRIFT.get(t.schedule, 1.0) + 0.45 * turns * (t.schedule == "lockstep")
+        memory_us = self.bytes / _MEMORY_BYTES * (1.02 if t.block_k * self.size < 256 else 1.0)  # short runs
         rows = min(t.block_m, self.largest[0])
         reduce_us = 0.0 if split == 1 else _MEET_US + (2 + split / 16) * rows * t.block_n * 4 / _L2_BYTES
-        start_us = 5.2 + 0.3 * t.tma + 0.5 * (t.schedule == "specialised")  # a tensor map is one more fetch
+        start_us = 5.2 + 0.3 * t.tma + 0.5 * (t.schedule in SPECIALISED)  # a tensor map is one more fetch
         start_us += 0.1 * max(0, t.num_stages - steps)  # stages that stay empty are still set up
         return start_us + (busy_us**4 + memory_us**4) ** 0.25 + reduce_us
 
@@ -158,9 +174,11 @@ class Work:
         knobs = ("block_m", "block_n", "block_k")
         blocks = [[b for b in SPACE[knob] if b <= most] for knob, most in zip(knobs, limits, strict=True)]
         for m, n, k in itertools.product(*blocks):
-            if m * n <= 32_768 and n >= 32 and k * self.size >= 128 and (m + n) * k * self.size >= 8192:
+            is_deep = k * self.size >= 128 or not self.aligned
+            if m * n <= 32_768 and n >= 32 and is_deep and (m + n) * k * self.size >= 8192:
                 for kind in self._kinds(m, n, k):
                     yield from (kind._replace(num_stages=stages) for stages in self.depths(kind))
+        yield from ROWWISE
 
     def _kinds(self, m: int, n: int, k: int) -> Iterator[Tiling]:
         """The ways to run one size of tile, each with its depth still to be chosen."""
@@ -173,44 +191,6 @@ class Work:
             if self.has_tma and self.tiles(m, n)[0] > self.multiprocessors:
                 yield plain._replace(schedule="persistent")
         if m >= 128 and n >= 64:
-            yield Tiling(m, n, k, 8, 0, schedule="specialised")
-
-
-def shortlist(shape: Shape, device: Device) -> list[Config]:
-    """Best first."""
-    work = Work(shape, device)
-    if device.simulated:  # the interpreter is quickest with few, large tiles
-        tilings = [Tiling(m, 128, 64, 4, 3, m < 64, tma=m != 64) for m in (128, 64, 32)]
-        return [work.config(tiling, split) for split in (1, 2, 4) for tiling in tilings]
-    ranked = work.ranked(work.tilings())
-    likely = [
-        work.config(tiling, split, band)
-        for estimate_us, tiling, split in ranked
-        if estimate_us <= _SHORTLIST_WITHIN * ranked[0][0]
-        for band in ((8, 4, 16) if work.largest[0] > 4 * tiling.block_m else (8,))
-    ]
-    return list(dict.fromkeys([*likely, default(shape, device, {})]))
-
-
-def _holding(t: Tiling, held: Mapping[str, Any], has_tma: bool) -> Tiling:
-    """Swapping, and pointers where there is TMA, suit a base's own few rows, and not a taller tile."""
-    if held.get("block_m", t.block_m) != t.block_m:
-        t = t._replace(swap=held["block_m"] < 64, tma=True)
-    return t._replace(tma=t.tma and has_tma)._replace(**held)
-
-
-def default(shape: Shape, device: Device, given: Mapping[str, Any]) -> Config:
-    """The best of a few tilings, each changed to hold the knobs `given`."""
-    if device.simulated and not given:
-        return shortlist(shape, device)[0]
-    work = Work(shape, device)
-    held = {knob: value for knob, value in given.items() if knob in Tiling._fields}
-    if any(isinstance(value, int) and not isinstance(value, bool) and value < 1 for value in given.values()):
-        return work.config(_DEFAULTS[0], 1)  # the launcher names the knob
-    # The specialised kernel takes few tiles and no split, so it is chosen only where it is asked for.
-    portable = given.keys() - {"band"} and "schedule" not in given
-    bases = [t for t in _DEFAULTS if not (portable and t.schedule == "specialised")]
-    tilings = [_holding(t, held, work.has_tma or device.simulated) for t in bases]
-    shallow = [t._replace(block_k=32, num_stages=2)._replace(**held) for t in tilings]
-    ranked = work.ranked(tilings) or work.ranked(shallow)
-    return work.config(*ranked[0][1:]) if ranked else work.config(shallow[-1], 1)
+            in_waves = self.tiles(m, n)[0] > self.multiprocessors
+            for schedule in SPECIALISED if in_waves else SPECIALISED[:1]:
+                yield Tiling(m, n, k, 8, 0, schedule=schedule)

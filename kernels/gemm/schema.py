@@ -12,6 +12,10 @@ from tiletune.kernels.epilogue.fields import ACTIVATION, DTYPE, OUT_DTYPE, SOURC
 MAX_SIDE = 2**31 - 2**16  # rows and columns are counted in 32 bits, with room for a last tile
 MAX_GROUPS = MAX_LIST
 MAX_SPLIT = 64
+MOST_ROWWISE_COLUMNS = 8
+
+SPECIALISED = ("specialised", "dealt", "lockstep")  # the schedules of the warp-specialised kernel
+SCHEDULES = ("tiled", "persistent", *SPECIALISED, "rowwise")
 
 LIST_SPACE: dict[str, tuple[Any, ...]] = {
     "block_m": (16, 32, 64, 128, 256),
@@ -26,7 +30,7 @@ LIST_SPACE: dict[str, tuple[Any, ...]] = {
 SPACE: dict[str, tuple[Any, ...]] = {
     **LIST_SPACE,
     "tma": (False, True),
-    "schedule": ("tiled", "persistent", "specialised"),
+    "schedule": SCHEDULES,
 }
 
 _COMMON = (
@@ -48,11 +52,27 @@ def can_specialise(config: Config, dtype: str) -> bool:
     """Two warpgroups hold half of the tile each, in registers, and store it in two pieces or more."""
     tile = config["block_m"], config["block_n"]
     fits = tile in ((128, 64), (128, 128), (128, 256), (256, 64), (256, 128)) and config["num_stages"] >= 2
-    return fits and dtype != "f32" and config["tma"] and config["split_k"] == 1 and not config["swap"]
+    splits = config["split_k"] == 1 or config["schedule"] != "specialised"
+    return fits and splits and dtype != "f32" and config["tma"] and not config["swap"]
+
+
+def has_few_rows(shape: Shape) -> bool:
+    """The rowwise kernel reads the weights again for each row, so it must not win taller shapes."""
+    return shape["m"] <= shape.get("groups", 1) + 1
 
 
 def _is_legal(config: Config, shape: Shape) -> bool:
-    return config["schedule"] != "specialised" or can_specialise(config, shape["dtype"])
+    if config["schedule"] == "rowwise":
+        plain = config["split_k"] == 1 and not config["swap"] and not config["tma"]
+        return (
+            plain
+            and config["block_m"] == 1
+            and config["block_n"] <= MOST_ROWWISE_COLUMNS
+            and has_few_rows(shape)
+        )
+    if config["schedule"] in SPECIALISED:
+        return can_specialise(config, shape["dtype"])
+    return config["block_m"] != 1
 
 
 def _canonical(

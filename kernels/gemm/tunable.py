@@ -7,7 +7,16 @@ from tiletune.autotune.declare.tunable import Tunable, tunable
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.schema import Schema
-from tiletune.kernels.gemm import baselines, inputs, launcher, list_launcher, model, reference, schema
+from tiletune.kernels.gemm import (
+    baselines,
+    choices,
+    inputs,
+    launcher,
+    list_launcher,
+    model,
+    reference,
+    schema,
+)
 from tiletune.kernels.gemm.arguments import Call, check_call, common_fields, split_list
 
 
@@ -33,7 +42,7 @@ def _bytes(shape: Shape) -> float:
 
 
 def _declare(face: Schema, launch: Callable[..., Any], **options: Any) -> Tunable:
-    shared = {"tolerance": reference.tolerance, "default": model.default, "shortlist": model.shortlist}
+    shared = {"tolerance": reference.tolerance, "default": choices.default, "shortlist": choices.shortlist}
     return tunable(schema=face, flops=_flops, bytes=_bytes, **shared, **options)(launch)  # type: ignore[arg-type]
 
 

@@ -10,24 +10,25 @@ from tiletune.kernels.common.checks import check_power_of_two
 from tiletune.kernels.epilogue.arguments import Factor, activation_name
 from tiletune.kernels.gemm.arguments import Call
 from tiletune.kernels.gemm.device.variant import Variant
-from tiletune.kernels.gemm.schema import MAX_SPLIT
+from tiletune.kernels.gemm.schema import MAX_SPLIT, MOST_ROWWISE_COLUMNS, SCHEDULES
 
 _VECTOR_BYTES = 16
 _MOST_STAGES, _MOST_BAND = 16, 64
+_BLOCKS = dict.fromkeys(("block_m", "block_n", "block_k"), (16, 256))
+_ROWWISE_BLOCKS = {"block_n": (1, MOST_ROWWISE_COLUMNS), "block_k": (16, 8192)}
 
 
 def check_knobs(knobs: Mapping[str, Any]) -> None:
-    for knob in ("block_m", "block_n", "block_k"):
-        check_power_of_two(knob, knobs[knob], 16, 256)
+    schedule = knobs.get("schedule", "tiled")
+    if schedule not in SCHEDULES:
+        raise InputError(f"config: schedule must be one of {', '.join(SCHEDULES)}, not {schedule!r}")
+    for knob, limits in (_ROWWISE_BLOCKS if schedule == "rowwise" else _BLOCKS).items():
+        check_power_of_two(knob, knobs[knob], *limits)
     check_power_of_two("num_warps", knobs["num_warps"], 1, 16)
     check_power_of_two("band", knobs["band"], 1, _MOST_BAND)
     for knob, most in (("split_k", MAX_SPLIT), ("num_stages", _MOST_STAGES)):
         if not 1 <= knobs[knob] <= most:
             raise InputError(f"config: {knob} must be from 1 to {most}, not {knobs[knob]}")
-    if knobs.get("schedule", "tiled") not in ("tiled", "persistent", "specialised"):
-        raise InputError(
-            f"config: schedule must be tiled, persistent or specialised, not {knobs['schedule']!r}"
-        )
 
 
 def unit_dimension(tensors: Sequence[torch.Tensor], preferred: int) -> int:
@@ -63,6 +64,8 @@ def make_variant(calls: Sequence[Call], knobs: Mapping[str, Any], groups: int, s
     results = [t for call in calls for t in (call.out, call.read_source, call.bias) if t is not None]
     a_unit, b_unit = unit_dimension(a, 1), unit_dimension(b, 0)
     out_unit = 1 if unit_dimension(results, 1) == 1 else -1
+    # Few sizes, so that shapes share compiles.
+    most_groups = 0 if groups == 0 else 32 if groups <= 32 else max(128, 1 << (groups - 1).bit_length())
     return Variant(
         block_m=knobs["block_m"],
         block_n=knobs["block_n"],
@@ -70,15 +73,15 @@ def make_variant(calls: Sequence[Call], knobs: Mapping[str, Any], groups: int, s
         stages=knobs["num_stages"],
         swap=knobs["swap"],
         pieces=_pieces(split_k),
-        persistent=knobs.get("schedule") == "persistent",
+        schedule=knobs.get("schedule", "tiled"),
         a_unit=a_unit,
         b_unit=b_unit,
         out_unit=out_unit,
         a_align=_alignment(a, a_unit),
         b_align=_alignment(b, b_unit),
         out_align=_alignment(results, out_unit),
-        # Few sizes, so that shapes share compiles. 32 groups are searched within one warp.
-        groups=0 if groups == 0 else 32 if groups <= 32 else max(128, 1 << (groups - 1).bit_length()),
+        groups=most_groups,
+        lanes=max(32, most_groups // 8),  # within one warp, a search needs no barrier
         tf32=calls[0].uses_tf32,
         activation=activation_name(calls[0].activation),
         has_source=calls[0].read_source is not None,
@@ -112,5 +115,8 @@ def split_scratch(like: torch.Tensor, tiles: int, slices: int, variant: Variant)
     """Partial sums and counters. From torch's allocator, so each stream and graph gets its own."""
     if not variant.pieces:
         return None, None
-    partials = like.new_empty(slices * variant.block_m * variant.block_n, dtype=torch.float32)
-    return partials, like.new_empty(tiles, dtype=torch.int64)
+    return partial_sums(like, slices, variant), like.new_empty(tiles, dtype=torch.int64)
+
+
+def partial_sums(like: torch.Tensor, slices: int, variant: Variant) -> torch.Tensor:
+    return like.new_empty(slices * variant.block_m * variant.block_n, dtype=torch.float32)

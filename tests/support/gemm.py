@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 
 from tiletune.kernels.gemm import reference
@@ -43,7 +44,16 @@ PATHS = {
     "split-pointers": {"block_m": 32, "block_n": 64, "block_k": 64, "split_k": 2, "tma": False, "swap": True},
     "specialised": {"block_m": 128, "block_n": 256, "block_k": 64, "schedule": "specialised"},
     "specialised-tall": {"block_m": 256, "block_n": 64, "block_k": 64, "schedule": "specialised"},
+    "dealt": {"block_m": 128, "block_n": 128, "block_k": 64, "schedule": "dealt"},
+    "dealt-split": {"block_m": 256, "block_n": 128, "block_k": 32, "schedule": "dealt", "split_k": 3},
+    "lockstep": {"block_m": 128, "block_n": 256, "block_k": 64, "schedule": "lockstep"},
+    "lockstep-split": {"block_m": 128, "block_n": 256, "block_k": 64, "schedule": "lockstep", "split_k": 4},
 }
 # A knob that picks the way is never left to the default, which follows the shape.
 _PLAIN = {"schedule": "tiled", "tma": True, "swap": False, "split_k": 1, "num_stages": 3}
 PATHS = {name: _PLAIN | config for name, config in PATHS.items()}
+# The interpreter runs no Gluon, and one of these is enough to show what takes its place.
+EVERY_PATH = [
+    pytest.param(config, id=name, marks=[pytest.mark.gpu] if name.startswith(("dealt", "lockstep-")) else [])
+    for name, config in PATHS.items()
+]

@@ -27,8 +27,14 @@ def join(counter: tl.tensor, peeked: tl.tensor) -> None:
 
 
 @triton.jit
-def draw(counter: tl.tensor, total: tl.tensor) -> tl.tensor:
+def draw(counter: tl.tensor, total: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
     """Returns how many were drawn before. There must be `total` draws in all."""
-    before = (tl.atomic_add(counter, 1, sem="relaxed") - _MARK).to(tl.int32)
+    before = (tl.atomic_add(counter, 1, sem=ORDER) - _MARK).to(tl.int32)
     tl.store(counter, 0, mask=before == total - 1)
     return before
+
+
+@triton.jit
+def drawn(counter: tl.tensor) -> tl.tensor:
+    """How many have been drawn. Only a program with a draw still to make may ask."""
+    return (peek(counter) - _MARK).to(tl.int32)

@@ -9,15 +9,18 @@ A persistent grid splits only the tiles of its last, part-filled wave.
 import triton
 import triton.language as tl
 
+from tiletune.kernels.gemm.device.prefetch import prefetch
 from tiletune.kernels.gemm.device.tile import compute_tile, zero_rest
-from tiletune.kernels.gemm.device.tiles import count_row_tiles, divide, locate, matrix, multiple, read_groups
-from tiletune.kernels.gemm.device.variant import Variant
-
-# Sizes and strides do not specialise the kernel, so shapes share its compiles. Variant tells what matters.
-UNSPECIALISED = (
-    *("m", "n", "k", "groups", "row_tiles", "band", "split_k", "offs_0", "alpha_0", "beta_0"),
-    *("a_0", "a_1", "b_0", "b_1", "b_2", "out_0", "out_1", "source_0", "source_1", "bias_0", "bias_1"),
+from tiletune.kernels.gemm.device.tiles import (
+    count_row_tiles,
+    divide,
+    locate,
+    matrix,
+    read_groups,
+    split_last_wave,
+    weights_of,
 )
+from tiletune.kernels.gemm.device.variant import UNSPECIALISED, Variant
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED, do_not_specialize_on_alignment=("offs", "alpha", "beta"))
@@ -67,24 +70,26 @@ def grouped_kernel(
     table = None
     if V.groups > 0:
         last = tl.load(offs + (groups - 1) * offs_0)
-        table = read_groups(offs, offs_0, tl.arange(0, V.groups), groups, m, V.block_m)
+        if V.prefetch:
+            prefetch(b, groups * n * k)
+            prefetch(a, m * k)
+            tl.debug_barrier()  # or ptxas puts both after the wait for the offsets
+        table = read_groups(offs, offs_0, tl.arange(0, V.lanes), groups, m, V)
         row_tiles = count_row_tiles(table, row_tiles)
     column_tiles = tl.cdiv(n, V.block_n)
-    operands = matrix(a, a_0, a_1, V.a_unit, V.a_align), b, b_0, b_1, b_2, n, k
+    operands = matrix(a, a_0, a_1, V.a_unit, V.a_align), (b, b_0, b_1, b_2), n, k
 
     # Whole waves of whole tiles come first, where the kernel is persistent. Only what is left is split.
     done, parts = 0, split_k if V.pieces > 0 else 1
-    if V.persistent:
+    if V.schedule == "persistent":
         done = row_tiles * column_tiles
         if V.pieces > 0:
-            left = divide(done, tl.num_programs(0))[1]
-            parts = tl.minimum(parts, divide(tl.num_programs(0), tl.maximum(left, 1))[0])
-            done -= tl.where(parts > 1, left, 0)
+            done, parts = split_last_wave(done, parts)
         # Flattened, the next tile's loads overlap this one's epilogue.
         for whole in tl.range(tl.program_id(0), done, tl.num_programs(0), flatten=True):
             at = locate(divide(whole, column_tiles), table, m, column_tiles, band, V)
             _work(at, operands, a_tma, b_tma, results, None, V)
-    if V.pieces > 0 or not V.persistent:
+    if V.pieces > 0 or V.schedule == "tiled":
         tile, part = divide(tl.program_id(0), parts)
         turn = divide(done + tile, column_tiles)
         if turn[0] < row_tiles:
@@ -108,6 +113,5 @@ def _work(
     splitting: tl.tuple,
     V: Variant,
 ) -> None:
-    a, b, b_0, b_1, b_2, n, k = operands
-    weights = matrix(b + place[0].to(tl.int64) * multiple(b_0, V.b_align), b_1, b_2, V.b_unit, V.b_align)
-    compute_tile((a, weights, n, k), a_tma, b_tma, results, splitting, place, V)
+    a, b, n, k = operands
+    compute_tile((a, weights_of(b, place[0], V), n, k), a_tma, b_tma, results, splitting, place, V)

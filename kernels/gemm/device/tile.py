@@ -9,7 +9,7 @@ import triton.language as tl
 from tiletune.kernels.common.numerics import INTERPRETING, narrow, widen
 from tiletune.kernels.epilogue.device import epilogue, read_factor
 from tiletune.kernels.gemm.device import counter, slices
-from tiletune.kernels.gemm.device.tiles import block_of, divide, multiple, ragged
+from tiletune.kernels.gemm.device.tiles import block_of, multiple, ragged, steps_of
 from tiletune.kernels.gemm.device.variant import Variant
 
 
@@ -29,7 +29,7 @@ def compute_tile(
         partials, counters, tile, part, parts = splitting
         group, row, column, end = place
         peeked = counter.peek(counters + tile)
-        first, last = divide(steps * part, parts)[0], divide(steps * (part + 1), parts)[0]
+        first, last = steps_of(steps, part, parts)
         acc = _multiply(operands, a_tma, b_tma, place, first, last, V)
         counter.join(counters + tile, peeked)
         partials += tile.to(tl.int64) * parts * (V.block_m * V.block_n)
@@ -40,9 +40,9 @@ def compute_tile(
         for piece in range(first, V.pieces, step):
             down = piece * height + tl.arange(0, height)[:, None]
             total = slices.add_up(partials + (down * V.block_n + columns), down < end - row, parts, V)
-            _finish(total, results, (group, row + piece * height, column, end), operands[2], V)
+            finish(total, results, (group, row + piece * height, column, end), operands[2], V)
     else:
-        _finish(_multiply(operands, a_tma, b_tma, place, 0, steps, V), results, place, operands[2], V)
+        finish(_multiply(operands, a_tma, b_tma, place, 0, steps, V), results, place, operands[2], V)
 
 
 @triton.jit
@@ -93,7 +93,7 @@ def _multiply(
 
 
 @triton.jit
-def _finish(
+def finish(
     acc: tl.tensor,
     results: tl.tuple,
     place: tl.tuple,

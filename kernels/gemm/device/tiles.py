@@ -13,29 +13,53 @@ from tiletune.kernels.gemm.device.variant import Variant
 
 @triton.jit
 def read_groups(
-    offs: tl.tensor,
-    stride: tl.tensor,
-    index: tl.tensor,
-    groups: tl.tensor,
-    m: tl.tensor,
-    BLOCK_M: tl.constexpr,
+    offs: tl.tensor, stride: tl.tensor, lanes: tl.tensor, groups: tl.tensor, m: tl.tensor, V: Variant
 ) -> tl.tuple:
-    """For each group in the block `index`: its first row, its end row, and its first and end row tile.
+    """Each of `lanes` takes a run of groups: its first group, and the rows and row tiles that bound each.
 
     Offsets are clamped, so those that fall or pass M cannot lead out of bounds.
     """
-    ends = tl.load(offs + index * stride, mask=index < groups, other=0)
-    starts = tl.load(offs + (index - 1) * stride, mask=(index > 0) & (index < groups), other=0)
-    starts = tl.minimum(tl.maximum(starts, 0), m)
-    ends = tl.minimum(tl.maximum(ends, starts), m)
-    counts = divide(ends - starts + (BLOCK_M - 1), BLOCK_M)[0]
-    tile_ends = tl.cumsum(counts, 0)
-    return index, starts, ends, tile_ends - counts, tile_ends
+    run: tl.constexpr = V.groups // V.lanes
+    rows: tl.tuple = ()
+    for i in tl.static_range(-1, run):
+        group = tl.minimum(lanes * run + i, groups - 1)
+        rows += (tl.minimum(tl.maximum(tl.load(offs + group * stride, mask=group >= 0, other=0), 0), m),)
+    within: tl.tuple = (lanes * 0,)
+    for i in tl.static_range(run):
+        within += (within[i] + divide(tl.maximum(rows[i + 1] - rows[i], 0) + (V.block_m - 1), V.block_m)[0],)
+    before = tl.cumsum(within[run], 0) - within[run]
+    return lanes * run, rows, [before + count for count in within]
 
 
 @triton.jit
 def count_row_tiles(table: tl.tuple, most: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.max(table[4], 0), most)
+    return tl.minimum(tl.max(table[2][len(table[2]) - 1], 0), most)
+
+
+@triton.jit
+def _find_group(table: tl.tuple, down: tl.tensor) -> tl.tuple:
+    """The group that holds row tile `down`, with its first row, its end row and its first row tile."""
+    first, rows, tiles = table
+    group, start, end, above = first * 0, first * 0, first * 0, first * 0
+    for i in tl.static_range(len(rows) - 1):
+        mine = (tiles[i] <= down) & (down < tiles[i + 1])
+        group, above = tl.where(mine, first + i, group), tl.where(mine, tiles[i], above)
+        start, end = tl.where(mine, rows[i], start), tl.where(mine, rows[i + 1], end)
+    return tl.sum(group, 0), tl.sum(start, 0), tl.sum(end, 0), tl.sum(above, 0)
+
+
+@triton.jit
+def split_last_wave(tiles: tl.tensor, split_k: tl.tensor) -> tl.tuple:
+    """For a persistent grid: how many tiles stay whole, and the slices of each of the others."""
+    left = divide(tiles, tl.num_programs(0))[1]
+    parts = tl.minimum(split_k, divide(tl.num_programs(0), tl.maximum(left, 1))[0])
+    return tiles - tl.where(parts > 1, left, 0), parts
+
+
+@triton.jit
+def steps_of(steps: tl.tensor, part: tl.tensor, parts: tl.tensor) -> tl.tuple:
+    """The first and the end step along K of one slice."""
+    return divide(steps * part, parts)[0], divide(steps * (part + 1), parts)[0]
 
 
 @triton.jit
@@ -67,10 +91,8 @@ def locate(
     if table is None:
         group, start, end = down * 0, 0, m
     else:
-        index, starts, ends, tile_starts, tile_ends = table
-        mine = ((tile_starts <= down) & (down < tile_ends)).to(tl.int32)
-        group, start, end = tl.sum(mine * index, 0), tl.sum(mine * starts, 0), tl.sum(mine * ends, 0)
-        down -= tl.sum(mine * tile_starts, 0)
+        group, start, end, above = _find_group(table, down)
+        down -= above
     down, across = in_bands(
         down, across, divide(end - start + (V.block_m - 1), V.block_m)[0], column_tiles, band
     )
@@ -100,6 +122,12 @@ def matrix(
         1 if UNIT == 0 else multiple(stride_0, ALIGN),
         1 if UNIT == 1 else multiple(stride_1, ALIGN),
     )
+
+
+@triton.jit
+def weights_of(b: tl.tuple, group: tl.tensor, V: Variant) -> tl.tuple:
+    """One group's `matrix`, from B and its three strides."""
+    return matrix(b[0] + group.to(tl.int64) * multiple(b[1], V.b_align), b[2], b[3], V.b_unit, V.b_align)
 
 
 @triton.jit

@@ -10,12 +10,13 @@ def default_calls():
     tiletune.grouped_gemm(a, b, offs, bias=b[:, 0].contiguous(), activation="gelu", config={"split_k": 2})
     tiletune.gemm(a.float(), b[0].float())
     tiletune.grouped_gemm_list([a, a[:8]], [b[0], b[1]])
+    tiletune.grouped_gemm(a[:2], b, offs)
 
 
 def hopper_calls():
     a, b, offs = operands([700, 300], 1024, 512, "cpu")
     source = torch.empty(1000, 1024, dtype=a.dtype)
-    for path in ("swapped", "persistent", "specialised"):
+    for path in ("swapped", "persistent", "dealt-split"):
         tiletune.grouped_gemm(a, b, offs, config=PATHS[path])
     epilogue = {"bias": source[0], "source": source, "beta": 1.0, "activation": "gelu"}
     tiletune.gemm(a, b[0].contiguous(), **epilogue, config=PATHS["specialised"] | {"num_stages": 4})
@@ -23,13 +24,15 @@ def hopper_calls():
 
 def test_defaults_compile_and_fit_on_every_target():
     for arch, launches in cross_compile(default_calls).items():
-        assert [launch.name for launch in launches] == ["grouped_kernel", "grouped_kernel", "listed_kernel"]
+        names = [launch.name.removesuffix("_kernel") for launch in launches]
+        assert names == ["grouped", "grouped", "listed", "rowwise"]
         assert max(launch.shared_bytes for launch in launches) <= TARGETS[arch].shared_bytes
 
 
 def test_hopper_paths_use_tma_and_wgmma_without_spills():
     launches = cross_compile(hopper_calls, ["sm_90"])["sm_90"]
     assert [launch.name for launch in launches] == ["grouped_kernel"] * 2 + ["specialised_kernel"] * 2
+    assert "prefetch.L2" in launches[0].assembly
     for launch in launches:
         assert "cp.async.bulk.tensor" in launch.assembly and "wgmma" in launch.assembly
         assert launch.spills == 0

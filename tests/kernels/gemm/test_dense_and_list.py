@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tiletune
-from support.gemm import LAYOUTS, PATHS, assert_equal, integers
+from support.gemm import EVERY_PATH, LAYOUTS, assert_equal, integers
 from tiletune.kernels.gemm import reference
 
 SIDES = [(70, 24, 136), (0, 8, 8), (3, 200, 40), (33, 64, 0), (130, 72, 264)]
@@ -14,12 +14,12 @@ def problems(sides, device, layout="nt"):
     return a, [integers(k, n, device=device, transposed=layout[1] == "t") for _, n, k in sides]
 
 
-@pytest.mark.parametrize("path", PATHS)
-def test_awkward_dense_with_its_epilogue(device, path):
+@pytest.mark.parametrize("config", EVERY_PATH)
+def test_awkward_dense_with_its_epilogue(device, config):
     (a,), (b,) = problems([(200, 136, 104)], device)
     epilogue = {"bias": integers(136, device=device), "source": integers(200, 136, device=device)}
     epilogue |= {"alpha": 2, "beta": -1.0, "activation": "relu"}
-    assert_equal(tiletune.gemm(a, b, **epilogue, config=PATHS[path]), reference.gemm(a, b, **epilogue))
+    assert_equal(tiletune.gemm(a, b, **epilogue, config=config), reference.gemm(a, b, **epilogue))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

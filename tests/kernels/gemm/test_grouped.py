@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tiletune
-from support.gemm import DTYPES, LAYOUTS, PATHS, assert_equal, expected, integers, operands
+from support.gemm import DTYPES, EVERY_PATH, LAYOUTS, PATHS, assert_equal, expected, integers, operands
 from tiletune.autotune.declare.runtime import describe
 from tiletune.autotune.measure.case import Case
 from tiletune.kernels.gemm.tunable import GROUPED_GEMM
@@ -24,7 +24,7 @@ TWINS = {
     "padded": ([27, 50, 88], 136, 280, SPLITS),
     "largek": ([18, 21], 48, 4096, [32, 64]),
 }
-every_path = pytest.mark.parametrize("config", PATHS.values(), ids=PATHS)
+every_path = pytest.mark.parametrize("config", EVERY_PATH)
 
 
 def check_random(device, config, **fields):
@@ -133,9 +133,34 @@ def test_a_nan_in_one_group_stays_there(device):
     assert_equal(tiletune.grouped_gemm(a, b, offs, config=PATHS["tma"])[:5], expected(a, b, offs)[:5])
 
 
-def test_more_groups_than_a_warp_searches(device):
-    a, b, offs = operands([1, 0, 0, 0, 0, 0, 0, 2] * 25, 16, 16, device)
-    assert_equal(tiletune.grouped_gemm(a, b, offs), expected(a, b, offs))
+@pytest.mark.parametrize("path", ["swapped", pytest.param("lockstep", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("groups", [33, 300, 1100])
+def test_awkward_more_groups_than_a_warp_has_lanes(device, groups, path):
+    ms = [0] * groups
+    ms[0], ms[7], ms[8], ms[groups // 2], ms[-2], ms[-1] = 1, 17, 2, 1, 3, 1
+    a, b, offs = operands(ms, 16, 16, device, spare_rows=1)
+    assert_equal(tiletune.grouped_gemm(a, b, offs, config=PATHS[path]), expected(a, b, offs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", ["specialised", "dealt-split", "lockstep-split"])
+@pytest.mark.parametrize("layout", ["nt", "nn"])
+def test_awkward_last_column_tiles_add_to_their_source_once(device, layout, path):
+    for n in (8, 72, 264, 320, 384, 440, 512):
+        a, b, offs = operands([200, 9], n, 200, device, layout=layout)
+        source = integers(209, n, device=device)
+        wanted = expected(a, b, offs, source=source, beta=1.0)
+        tiletune.grouped_gemm(a, b, offs, source=source, beta=1.0, out=source, config=PATHS[path])
+        assert_equal(source, wanted)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", ["persistent-split", "dealt-split", "lockstep-split"])
+def test_a_last_wave_of_any_size_is_right(device, path):
+    config, programs = PATHS[path], describe(device).multiprocessors
+    for left in (0, 1, programs // 3, programs // 2, programs // 2 + 1):
+        a, b, offs = operands([config["block_m"] * (2 * programs + left) - 5], config["block_n"], 328, device)
+        assert_equal(tiletune.grouped_gemm(a, b, offs, config=config), expected(a, b, offs))
 
 
 @pytest.mark.gpu
@@ -161,7 +186,7 @@ def test_f32_follows_torchs_tf32_setting(device, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("path", ["pointers", "specialised"])
+@pytest.mark.parametrize("path", ["pointers", "specialised", "lockstep-split"])
 @pytest.mark.parametrize(("ms", "n", "k"), [([2**21, 77], 1032, 1032), ([3] * 32 + [70], 8192, 8192)])
 def test_beyond_int32(device, path, ms, n, k):
     a, b, offs = operands(ms, n, k, device)

@@ -82,6 +82,8 @@ def test_a_gradient_is_never_lost(device, index):
         (lambda a, b, offs: {"config": {"split_k": 65}}, "split_k must be from 1 to 64"),
         (lambda a, b, offs: {"config": {"block_m": 48}}, "block_m must be a power of two"),
         (lambda a, b, offs: {"config": {"block_k": 0}}, "block_k must be a power of two"),
+        (lambda a, b, offs: {"config": {"schedule": "rowwise"}}, "one row more than groups at most"),
+        (lambda a, b, offs: {"config": {"schedule": "wavy"}}, "schedule must be one of tiled, persistent"),
         (lambda a, b, offs: {"config": [1]}, "config must be a mapping"),
     ],
 )
@@ -100,7 +102,7 @@ def test_a_bad_list_names_its_item(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("path", ["split", "specialised"])
+@pytest.mark.parametrize("path", ["split", "specialised", "lockstep-split"])
 def test_a_graph_replays_with_new_contents_and_offsets(device, path):
     a, b, offs = operands([100, 200, 30], 256, 512, device)
     graph = torch.cuda.CUDAGraph()
@@ -117,7 +119,7 @@ def test_a_graph_replays_with_new_contents_and_offsets(device, path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("path", ["split", "specialised"])
+@pytest.mark.parametrize("path", ["split", "specialised", "lockstep-split"])
 def test_threads_and_streams_share_no_scratch(device, path):
     a, b, offs = operands([300, 500], 1024, 1024, device)
     wanted = expected(a, b, offs)

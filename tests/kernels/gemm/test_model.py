@@ -4,20 +4,22 @@ import pytest
 
 from support.winners import H100
 from tiletune.autotune.suites.read import read_suite
-from tiletune.kernels.gemm import model
-from tiletune.kernels.gemm.schema import GROUPED
+from tiletune.kernels.gemm import choices, model
+from tiletune.kernels.gemm.schema import DENSE, GROUPED
 
 
 @pytest.mark.parametrize("schedule", ["tiled", "persistent", "specialised"])
 def test_a_tall_tile_that_is_asked_for_uses_tma_and_is_not_swapped(schedule):
     shape = GROUPED.parse({"ms": [4096] * 4, "n": 4096, "k": 4096})
-    config = model.default(shape, H100, {"block_m": 128, "block_n": 256, "block_k": 64, "schedule": schedule})
+    config = choices.default(
+        shape, H100, {"block_m": 128, "block_n": 256, "block_k": 64, "schedule": schedule}
+    )
     assert (config["swap"], config["tma"]) == (False, True)
 
 
 def test_the_default_is_always_searched_so_that_no_winner_is_slower():
     for shape in (entry.shape(GROUPED) for entry in read_suite("irregular")):
-        assert model.default(shape, H100, {}) in model.shortlist(shape, H100)
+        assert choices.default(shape, H100, {}) in choices.shortlist(shape, H100)
 
 
 def test_a_persistent_kernel_is_split_only_where_its_last_wave_is_at_most_half_full():
@@ -27,3 +29,22 @@ def test_a_persistent_kernel_is_split_only_where_its_last_wave_is_at_most_half_f
         for tiles in (132, 198, 199)
     )
     assert [work.splits(tiling) for work in works] == [[1], [1, 4], [1]]
+
+
+def test_a_decoded_token_goes_rowwise_unless_a_knob_is_held_or_the_weights_lie_along_n():
+    fields = {"groups": 32, "m": 4, "n": 5760, "k": 2880}
+    assert choices.default(GROUPED.parse(fields), H100, {})["schedule"] == "rowwise"
+    assert choices.default(GROUPED.parse(fields), H100, {"split_k": 2})["schedule"] == "tiled"
+    assert choices.default(GROUPED.parse(fields | {"layout": "nn"}), H100, {})["schedule"] == "tiled"
+
+
+def test_a_rowwise_winner_is_not_legal_for_a_taller_neighbour():
+    one, two, three = (DENSE.parse({"m": m, "n": 4096, "k": 4096}) for m in (1, 2, 3))
+    config = choices.default(one, H100, {})
+    assert [DENSE.allows(config, shape) for shape in (one, two, three)] == [True, True, False]
+
+
+@pytest.mark.parametrize("m", [5, 1000, 20_000])
+def test_unaligned_rows_get_a_tile_whose_loads_fit_in_registers(m):
+    config = choices.default(GROUPED.parse({"groups": 5, "m": m, "n": 1001, "k": 777}), H100, {})
+    assert (config["block_m"] + config["block_n"]) * config["block_k"] <= 48 * 32 * config["num_warps"]

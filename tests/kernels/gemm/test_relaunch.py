@@ -19,17 +19,17 @@ def compare_with_tritons_own_launches(folder):
     launches = record_launches(folder)
     scratch = torch.empty(1 << 20)
     torch.Tensor.new_empty = lambda self, size, dtype: scratch.view(dtype)[:size]
-    for path in ("pointers", "split", "specialised"):
-        calls = [(*operands([70, 30], 256, 128, "cpu"), torch.empty(100, 256).bfloat16()) for _ in range(2)]
+    for config in (PATHS["pointers"], PATHS["split"], PATHS["lockstep-split"], {"schedule": "rowwise"}):
+        calls = [(*operands([2, 1], 256, 128, "cpu"), torch.empty(3, 256).bfloat16()) for _ in range(2)]
         with mock.patch.object(
             Launch, "_launch_first", autospec=True, side_effect=Launch._launch_first
         ) as slow:
             for hook in (None, lambda _: None):
                 triton.knobs.runtime.launch_enter_hook = hook
                 for alpha, (a, b, offs, out) in zip((2.0, 3.0, 4.0), (*calls, calls[0]), strict=True):
-                    tiletune.grouped_gemm(a, b, offs, alpha=alpha, out=out, config=PATHS[path])
+                    tiletune.grouped_gemm(a, b, offs, alpha=alpha, out=out, config=config)
         assert slow.call_count == 4
-        assert launches[:3] == launches[3:] and launches[0] != launches[1] != launches[2], path
+        assert launches[:3] == launches[3:] and launches[0] != launches[1] != launches[2], config
         launches.clear()
 
 

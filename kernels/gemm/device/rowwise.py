@@ -1,0 +1,92 @@
+"""The kernel for about one row in each group, as when a model decodes a few tokens.
+
+A program multiplies one row by a few columns, straight from memory and without the tensor cores. It has no
+pipeline to fill and little to look up, and thousands of them share the weights out evenly. Rows come first in
+the grid, so those of one group read its weights together, and L2 serves all but the first.
+"""
+
+import triton
+import triton.language as tl
+
+from tiletune.kernels.common.numerics import widen
+from tiletune.kernels.gemm.device.tile import finish, within
+from tiletune.kernels.gemm.device.tiles import block_of, matrix, multiple, weights_of
+from tiletune.kernels.gemm.device.variant import UNSPECIALISED, Variant
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED, do_not_specialize_on_alignment=("offs", "alpha", "beta"))
+def rowwise_kernel(
+    a: tl.tensor,
+    b: tl.tensor,
+    out: tl.tensor,
+    source: tl.tensor,
+    bias: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    offs: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    groups: tl.tensor,
+    a_0: tl.tensor,
+    a_1: tl.tensor,
+    b_0: tl.tensor,
+    b_1: tl.tensor,
+    b_2: tl.tensor,
+    out_0: tl.tensor,
+    out_1: tl.tensor,
+    source_0: tl.tensor,
+    source_1: tl.tensor,
+    bias_0: tl.tensor,
+    bias_1: tl.tensor,
+    offs_0: tl.tensor,
+    alpha_0: tl.tensor,
+    beta_0: tl.tensor,
+    V: Variant,
+) -> None:
+    results = (
+        matrix(out, out_0, out_1, V.out_unit, V.out_align),
+        matrix(source, source_0, source_1, V.out_unit, V.out_align),
+        matrix(bias, bias_0, bias_1, V.out_unit, V.out_align),
+        (alpha, alpha_0),
+        (beta, beta_0),
+    )
+    row = tl.program_id(0)
+    column = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * V.block_n
+    rows, columns = row + tl.arange(0, 1), column + tl.arange(0, V.block_n)
+    group = _group_of(row, offs, offs_0, groups, V) if V.groups > 0 else row * 0
+    if group < groups:
+        left, right = matrix(a, a_0, a_1, V.a_unit, V.a_align), weights_of((b, b_0, b_1, b_2), group, V)
+        finish(_multiply(left, right, rows, columns, n, k, V), results, (group, row, column, m), n, V)
+    else:
+        tl.store(block_of(results[0], rows, columns), 0.0, mask=within(rows, columns, m, n, V))
+
+
+@triton.jit
+def _group_of(row: tl.tensor, offs: tl.tensor, stride: tl.tensor, groups: tl.tensor, V: Variant) -> tl.tensor:
+    """Counts the groups that end before `row`: all of them, past the last offset."""
+    lanes = tl.arange(0, V.lanes)
+    ended = lanes * 0
+    for first in tl.static_range(0, V.groups, V.lanes):
+        ends = tl.load(offs + (first + lanes) * stride, mask=first + lanes < groups, other=2**31 - 1)
+        ended += (ends <= row).to(tl.int32)
+    return tl.sum(ended, 0)
+
+
+@triton.jit
+def _multiply(
+    a: tl.tuple, b: tl.tuple, rows: tl.tensor, columns: tl.tensor, n: tl.tensor, k: tl.tensor, V: Variant
+) -> tl.tensor:
+    """Each thread sums the 16 bytes that it loads at a time. Threads meet only after the loop."""
+    vector: tl.constexpr = 128 // a[0].dtype.element_ty.primitive_bitwidth
+    a_k = multiple(k, V.a_align) if V.a_unit == 1 else k
+    b_k = multiple(k, V.b_align) if V.b_unit == 0 else k
+    depth = tl.arange(0, V.block_k)
+    left, right = block_of(a, rows, depth), block_of((b[0], b[2], b[1]), columns, depth)
+    acc = tl.zeros((V.block_n, V.block_k // vector), tl.float32)
+    for at in range(0, k, V.block_k):
+        mask = (columns < n)[:, None] & (depth < b_k - at)[None, :]
+        weights = tl.load(right + tl.cast(at, tl.int64) * b[1], mask=mask, other=0.0)
+        values = tl.load(left + tl.cast(at, tl.int64) * a[2], mask=(depth < a_k - at)[None, :], other=0.0)
+        acc += tl.sum((widen(weights) * widen(values)).reshape(V.block_n, V.block_k // vector, vector), 2)
+    return tl.sum(acc, 1)[None, :]

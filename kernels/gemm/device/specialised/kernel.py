@@ -1,0 +1,95 @@
+"""The same contract as `grouped_kernel`, for many rows.
+
+One program stays on each multiprocessor. Its loader warp runs ahead of two warpgroups, so one tile's loads
+overlap the last one's epilogue. It needs TMA for A (row-major), B and the output, 16-bit operands and K > 0.
+The first of `counters` is the loaders', and each tile that is split has two more.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from tiletune.kernels.gemm.device.specialised import rings
+from tiletune.kernels.gemm.device.specialised.loader import load
+from tiletune.kernels.gemm.device.specialised.warpgroup import aligned, indices, multiply
+from tiletune.kernels.gemm.device.tile import zero_rest
+from tiletune.kernels.gemm.device.variant import UNSPECIALISED, Variant
+
+STAGING_BYTES = 8192  # four such buffers fit beside four stages of a 128×256×64 tile
+_ROWS_OF_16_BYTES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+
+
+@gluon.jit
+def _buffers(of: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(of.dtype, [COUNT] + of.block_type.shape, of.layout)  # noqa: RUF005
+
+
+@gluon.jit(do_not_specialize=UNSPECIALISED, do_not_specialize_on_alignment=("offs", "alpha", "beta"))
+def specialised_kernel(
+    out: gl.tensor,
+    source: gl.tensor,
+    bias: gl.tensor,
+    alpha: gl.tensor,
+    beta: gl.tensor,
+    offs: gl.tensor,
+    a_tma: tma.tensor_descriptor,
+    b_tma: tma.tensor_descriptor,
+    out_tma: tma.tensor_descriptor,
+    partials: gl.tensor,
+    counters: gl.tensor,
+    m: gl.tensor,
+    n: gl.tensor,
+    k: gl.tensor,
+    groups: gl.tensor,
+    row_tiles: gl.tensor,
+    band: gl.tensor,
+    split_k: gl.tensor,
+    out_0: gl.tensor,
+    out_1: gl.tensor,
+    source_0: gl.tensor,
+    source_1: gl.tensor,
+    bias_0: gl.tensor,
+    bias_1: gl.tensor,
+    offs_0: gl.tensor,
+    alpha_0: gl.tensor,
+    beta_0: gl.tensor,
+    V: Variant,
+) -> None:
+    results = (
+        (out, out_0, out_1),
+        (source, source_0, source_1),
+        (bias, bias_0, bias_1),
+        (alpha, alpha_0),
+        (beta, beta_0),
+    )
+    scratch = partials, counters
+    a_ring = _buffers(a_tma, 2 * V.stages)
+    b_ring = _buffers(b_tma, V.stages)
+    upper = _buffers(out_tma, 2)
+    lower = _buffers(out_tma, 2)
+    full, free = rings.barriers(V.stages)
+    stages, board = (a_ring, b_ring, full, free), rings.new_board()
+    hopper.fence_async_shared()
+    gl.warp_specialize(
+        [
+            (multiply, (out_tma, stages, board, upper, results, scratch, n, 0, V)),
+            (multiply, (out_tma, stages, board, lower, results, scratch, n, 1, V)),
+            (
+                load,
+                (
+                    a_tma,
+                    b_tma,
+                    stages,
+                    board,
+                    (offs, offs_0, groups, m, n, k, row_tiles, band, split_k, counters),
+                    V,
+                ),
+            ),
+        ],
+        [4, 1],
+        [224, 56],
+    )
+    if V.groups > 0:
+        rows, columns = indices(0, 0, 16, 64, _ROWS_OF_16_BYTES)
+        zero_rest(aligned(results[0], V), gl.load(offs + (groups - 1) * offs_0), m, n, rows, columns, V)
