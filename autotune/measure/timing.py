@@ -16,8 +16,9 @@ from tiletune.autotune.values.records import Timer, Timing
 K = TypeVar("K", bound=Hashable)
 _EVICTION_TIMES_L2 = 4
 _HOPELESS = 1.15
-_SCREEN_US, _SCREEN_REPLAYS = 2_000, 12
-_ROUNDS, _ROUND_US, _ROUND_REPLAYS = 12, 600, 5
+_SCREEN_ROUNDS, _SCREEN_US = 2, 1_000
+_ROUNDS, _ROUND_US = 12, 600
+_MOST_REPLAYS = 5  # in a longer queue, those in the middle read a µs more
 # A card that works without a break throttles by 12 to 20%, by an amount that depends on what ran before.
 # Resting for a multiple of the time worked keeps its clocks up, and so figures repeat between runs.
 _REST = 2.0
@@ -133,7 +134,9 @@ class Stopwatch:
         """A quick timing, cut short where the call is clearly slower than `best_us`."""
         samples = self.sample(runner, 3 if self._on_gpu else 1)
         if self._on_gpu and (best_us is None or min(samples) < _HOPELESS * best_us):
-            samples = samples[1:] + self.sample(runner, _replays(min(samples), _SCREEN_US, _SCREEN_REPLAYS))
+            count, samples = _replays(min(samples), _SCREEN_US), samples[1:]
+            for _ in range(_SCREEN_ROUNDS):
+                samples += self.sample(runner, count)
         return summarise(samples, runner.timer)
 
     def race(
@@ -145,7 +148,7 @@ class Stopwatch:
         """
         samples = {key: self.sample(runner, 2 if self._on_gpu else 1) for key, runner in runners.items()}
         if self._on_gpu:
-            counts = {key: _replays(min(first), _ROUND_US, _ROUND_REPLAYS) for key, first in samples.items()}
+            counts = {key: _replays(min(first), _ROUND_US) for key, first in samples.items()}
             is_short = min(next(iter(samples.values()))) < _SHORT_US  # the first is what the race is about
             # All are made first, so that none takes the addresses that another has left.
             places = [self._warmed(elsewhere()) if is_short else {} for _ in range(_ROUNDS)]
@@ -163,5 +166,5 @@ class Stopwatch:
         return runners
 
 
-def _replays(latency_us: float, allowed_us: float, most: int) -> int:
-    return max(1, min(most, int(allowed_us / max(latency_us, 1.0))))
+def _replays(latency_us: float, allowed_us: float) -> int:
+    return max(1, min(_MOST_REPLAYS, int(allowed_us / max(latency_us, 1.0))))
