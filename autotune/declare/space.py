@@ -12,7 +12,7 @@ from tiletune.autotune.values.schema import Schema
 MAX_CONFIGS = 1_000_000
 
 
-def _product(space: Mapping[str, Sequence[Any]]) -> Iterator[Config]:
+def combinations(space: Mapping[str, Sequence[Any]]) -> Iterator[Config]:
     return (Config(zip(space, values, strict=True)) for values in itertools.product(*space.values()))
 
 
@@ -25,7 +25,7 @@ def candidates(
         raise InputError(
             f"{schema.name} has {size:,} configurations; the limit is {MAX_CONFIGS:,}. Use --set"
         )
-    configs: Iterable[Config] = _product(space)
+    configs: Iterable[Config] = combinations(space)
     if shortlist is not None:
         overrides = list(configs)
         bases = dict.fromkeys(config.replace(overrides[0]) for config in shortlist)
@@ -43,7 +43,7 @@ def closest_legal(schema: Schema, shape: Shape | None, start: Config, given: Map
         change
         for count in range(len(free) + 1)
         for knobs in itertools.combinations(free, count)
-        for change in _product({k: [v for v in schema.space[k] if v != config[k]] for k in knobs})
+        for change in combinations({k: [v for v in schema.space[k] if v != config[k]] for k in knobs})
     )
     for change in itertools.islice(changes, MAX_CONFIGS):
         if schema.allows(changed := config.replace(change), shape):

@@ -7,6 +7,7 @@ tensors. The compile itself needs no GPU, so every core can take one.
 import contextlib
 import functools
 import gc
+import inspect
 import io
 import json
 import pickle
@@ -16,16 +17,33 @@ from typing import Any
 from unittest import mock
 
 import triton
+import triton.language as tl
 from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
-from triton.runtime.jit import JITFunction
+from triton.runtime.jit import DependenciesFinder, JITFunction
 
-from tiletune.autotune.declare.version import code_version
+from tiletune.autotune.values.mappings import digest
+
+
+class _Identity(DependenciesFinder):
+    """What Triton's cache key covers. In 3.6 the key itself depends on which kernel was hashed first."""
+
+    def __init__(self, function: Any, callers: tuple[int, ...] = ()) -> None:
+        nonlocals = inspect.getclosurevars(function.fn).nonlocals
+        super().__init__(function.__name__, function.__globals__, nonlocals, function.src)
+        self._callers = (*callers, id(function))
+        self.visit(function.parse())
+        used = ((name, value) for (name, _), (value, _) in self.used_global_vals.items())
+        self.text = digest(self.ret, *(f"{name}={v!r}" for name, v in used if isinstance(v, tl.constexpr)))
+
+    def _update_hash(self, func: Any) -> None:
+        text = "again" if id(func) in self._callers else _Identity(func, self._callers).text
+        self.hasher.update(f"{text}{getattr(func, 'noinline', False)}".encode())
 
 
 @functools.cache
 def _identity(function: Any) -> str:
-    return code_version(function, function.src)
+    return _Identity(function).text
 
 
 @functools.cache
@@ -52,8 +70,7 @@ class _Unpickler(pickle.Unpickler):
         *place, key = pid
         if (function := _find(*place)) is None:
             raise LookupError(place)
-        # Triton 3.6's key depends on which kernel a process used first, so the asker's is taken.
-        function.hash = key
+        function.hash = key  # so that the asker finds the result
         return function
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tiletune.autotune.declare.loading import declared_in, load
-from tiletune.autotune.declare.space import candidates
+from tiletune.autotune.declare.space import candidates, combinations
 from tiletune.autotune.measure.case import users_code
 from tiletune.autotune.measure.compiling import compile_job
 from tiletune.autotune.measure.failures import reason
@@ -43,6 +43,8 @@ class Preparer:
         with users_code(kernel, "where, default or shortlist", shape):
             shortlist = kernel.shortlist(shape, device) if kernel.shortlist else None
             configs = candidates(kernel.schema, shape, fixed, shortlist)
+            if shortlist is not None and not configs:  # the values asked for lie outside the shortlist
+                configs = [kernel.complete(given, shape, device) for given in combinations(fixed)]
             default = kernel.complete({}, shape, device)
         return Plan(configs, shortlist is not None, default, self.workload(target, shape))
 

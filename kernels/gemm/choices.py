@@ -7,7 +7,13 @@ from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device
 from tiletune.kernels.gemm.model import ROWWISE, Tiling, Work
-from tiletune.kernels.gemm.schema import SPECIALISED, has_few_rows
+from tiletune.kernels.gemm.schema import (
+    MOST_ROWWISE_COLUMNS,
+    SPECIALISED,
+    SPECIALISED_TILES,
+    is_legal,
+    most_rowwise_rows,
+)
 
 _SHORTLIST_WITHIN = 1.3
 # What a call falls back on: few, so that choosing is quick and a model needs few compiles.
@@ -39,10 +45,12 @@ def shortlist(shape: Shape, device: Device) -> list[Config]:
         tilings = [Tiling(m, 128, 64, 4, 3, m < 64, tma=m != 64) for m in (128, 64, 32)]
         return [work.config(tiling, split) for split in (1, 2, 4) for tiling in tilings]
     ranked = work.ranked(work.tilings())
+    # The limit follows the best tile, so that tiles are tried even where rowwise seems far ahead.
+    limit_us = _SHORTLIST_WITHIN * min((us for us, t, _ in ranked if t not in ROWWISE), default=0.0)
     likely = [
         work.config(tiling, split, band)
         for estimate_us, tiling, split in ranked
-        if estimate_us <= _SHORTLIST_WITHIN * ranked[0][0]
+        if estimate_us <= limit_us
         for band in ((8, 4, 16) if work.largest[0] > 4 * tiling.block_m else (8,))
     ]
     return list(dict.fromkeys([*likely, default(shape, device, {})]))
@@ -55,6 +63,17 @@ def _holding(t: Tiling, held: Mapping[str, Any], has_tma: bool) -> Tiling:
     return t._replace(tma=t.tma and has_tma)._replace(**held)
 
 
+def _check_specialised(work: Work, shape: Shape, given: Mapping[str, Any]) -> None:
+    configs = (work.config(Tiling(*tile, 64, 8, 3), 1).replace(given) for tile in SPECIALISED_TILES)
+    if not any(is_legal(config, shape) for config in configs):
+        tiles = ", ".join(f"{m}×{n}" for m, n in SPECIALISED_TILES)
+        unsplit = ", split_k=1" if given["schedule"] == "specialised" else ""
+        raise InputError(
+            f"config: schedule {given['schedule']} needs 16-bit operands, tma, no swap{unsplit}, "
+            f"two stages or more, and one of the tiles {tiles}"
+        )
+
+
 def default(shape: Shape, device: Device, given: Mapping[str, Any]) -> Config:
     """The best of a few tilings, each changed to hold the knobs `given`."""
     if device.simulated and not given:
@@ -64,9 +83,15 @@ def default(shape: Shape, device: Device, given: Mapping[str, Any]) -> Config:
     if any(isinstance(value, int) and not isinstance(value, bool) and value < 1 for value in given.values()):
         return work.config(_DEFAULTS[0], 1)  # the launcher names the knob
     if not work.listed and (held.get("schedule") == "rowwise" or held.get("block_m") == 1):
-        if not has_few_rows(shape):
-            raise InputError("config: schedule rowwise (block_m=1) takes one row more than groups at most")
-        return work.config(min((t._replace(**held) for t in ROWWISE), key=work.rowwise_us), 1)
+        config = work.config(min((t._replace(**held) for t in ROWWISE), key=work.rowwise_us), 1)
+        if not is_legal(config.replace(given), shape):
+            raise InputError(
+                f"config: schedule rowwise needs at most {most_rowwise_rows(shape)} rows, K on 16 bytes, "
+                f"block_m=1, block_n up to {MOST_ROWWISE_COLUMNS}, and no split_k, swap or tma"
+            )
+        return config
+    if held.get("schedule") in SPECIALISED:
+        _check_specialised(work, shape, given)
     # Only the portable kernel takes every value of a knob, so it runs what names no schedule.
     is_free = not given.keys() - {"band"}
     bases = [t for t in _DEFAULTS if is_free or "schedule" in given or t.schedule not in SPECIALISED]

@@ -13,7 +13,7 @@ from tiletune.autotune.values.dtypes import itemsize
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device
 from tiletune.kernels.gemm.routing import deal_rows
-from tiletune.kernels.gemm.schema import LIST_SPACE, SPACE, SPECIALISED, has_few_rows
+from tiletune.kernels.gemm.schema import LIST_SPACE, SPACE, SPECIALISED, suits_rowwise
 
 _SHARED_BYTES = {"sm_80": 166_912, "sm_90": 232_448, "sm_100": 232_448, "gfx942": 65_536}
 _LEAST_SHARED_BYTES = 65_536
@@ -79,8 +79,7 @@ class Work:
         self.has_tma = self.aligned and not self.listed and device.arch in ("sm_90", "sm_100")
         plain = self.size == 2 and shape["layout"][0] == "n" and n % 8 == 0
         self.specialises = self.has_tma and plain and device.arch == "sm_90"
-        along_k = self.aligned and shape["layout"] == "nt"
-        self.goes_rowwise = along_k and not self.listed and has_few_rows(shape)
+        self.goes_rowwise = shape["layout"] == "nt" and not self.listed and suits_rowwise(shape)
         self._counted: dict[tuple[int, int], tuple[int, float]] = {}
 
     def tiles(self, block_m: int, block_n: int) -> tuple[int, float]:

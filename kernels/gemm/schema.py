@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tiletune.autotune.values.dtypes import itemsize
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.fields import MAX_LIST, Field
 from tiletune.autotune.values.mappings import Config, Shape
@@ -15,6 +16,7 @@ MAX_SPLIT = 64
 MOST_ROWWISE_COLUMNS = 8
 
 SPECIALISED = ("specialised", "dealt", "lockstep")  # the schedules of the warp-specialised kernel
+SPECIALISED_TILES = ((128, 64), (128, 128), (128, 256), (256, 64), (256, 128))
 SCHEDULES = ("tiled", "persistent", *SPECIALISED, "rowwise")
 
 LIST_SPACE: dict[str, tuple[Any, ...]] = {
@@ -48,30 +50,29 @@ def _side(name: str, **more: Any) -> Field:
     return Field(name, maximum=MAX_SIDE, **more)
 
 
-def can_specialise(config: Config, dtype: str) -> bool:
+def _can_specialise(config: Config, dtype: str) -> bool:
     """Two warpgroups hold half of the tile each, in registers, and store it in two pieces or more."""
-    tile = config["block_m"], config["block_n"]
-    fits = tile in ((128, 64), (128, 128), (128, 256), (256, 64), (256, 128)) and config["num_stages"] >= 2
+    fits = (config["block_m"], config["block_n"]) in SPECIALISED_TILES and config["num_stages"] >= 2
     splits = config["split_k"] == 1 or config["schedule"] != "specialised"
     return fits and splits and dtype != "f32" and config["tma"] and not config["swap"]
 
 
-def has_few_rows(shape: Shape) -> bool:
-    """The rowwise kernel reads the weights again for each row, so it must not win taller shapes."""
-    return shape["m"] <= shape.get("groups", 1) + 1
+def most_rowwise_rows(shape: Shape) -> int:
+    return shape.get("groups", 1) + 1
 
 
-def _is_legal(config: Config, shape: Shape) -> bool:
+def suits_rowwise(shape: Shape) -> bool:
+    """That kernel reads the weights again for each row, 16 bytes at a time."""
+    return shape["m"] <= most_rowwise_rows(shape) and shape["k"] * itemsize(shape["dtype"]) % 16 == 0
+
+
+def is_legal(config: Config, shape: Shape) -> bool:
     if config["schedule"] == "rowwise":
         plain = config["split_k"] == 1 and not config["swap"] and not config["tma"]
-        return (
-            plain
-            and config["block_m"] == 1
-            and config["block_n"] <= MOST_ROWWISE_COLUMNS
-            and has_few_rows(shape)
-        )
+        fits = config["block_m"] == 1 and config["block_n"] <= MOST_ROWWISE_COLUMNS
+        return plain and fits and suits_rowwise(shape)
     if config["schedule"] in SPECIALISED:
-        return can_specialise(config, shape["dtype"])
+        return _can_specialise(config, shape["dtype"])
     return config["block_m"] != 1
 
 
@@ -118,7 +119,7 @@ GROUPED = Schema(
     SPACE,
     nearest=("groups", "m", "n", "k"),
     target="tiletune.kernels.gemm.tunable:GROUPED_GEMM",
-    where=_is_legal,
+    where=is_legal,
     complete=_complete_grouped,
 )
 DENSE = Schema(
@@ -127,7 +128,7 @@ DENSE = Schema(
     SPACE,
     nearest=("m", "n", "k"),
     target="tiletune.kernels.gemm.tunable:GEMM",
-    where=_is_legal,
+    where=is_legal,
     complete=_complete_dense,
 )
 LISTED = Schema(

@@ -20,16 +20,32 @@ def first(out):
 def second(out):
     tl.store(out, helper(2))
 
-def make(value):
+def adder(value):
     VALUE = tl.constexpr(value)
 
     @triton.jit
+    def step(x):
+        return 2 * x + VALUE
+
+    return step
+
+def make(outer, inner):
+    @triton.jit
     def made(out):
-        tl.store(out, helper(VALUE))
+        tl.store(out, outer(inner(1)))
 
     return made
 
-three, four = make(3), make(4)
+small, large = adder(1), adder(100)
+one_way, other_way = make(small, large), make(large, small)
+
+@triton.jit
+def edited(x):
+    return x + 1
+
+@triton.jit
+def patched(out):
+    tl.store(out, edited(1))
 """
 PROGRAM = """
 import multiprocessing, torch, triton
@@ -45,18 +61,19 @@ absent_gpu.install()
 with multiprocessing.get_context("fork").Pool(1) as compiler:
     import mine
     mine.first.cache_key  # which the compiler never asks for
-    kernels, out = (mine.second, mine.four, mine.three), torch.zeros(1)
+    mine.edited._unsafe_update_src(mine.edited.src.replace("+ 1", "+ 7"))  # nor sees
+    kernels, out = (mine.second, mine.one_way, mine.other_way, mine.patched), torch.zeros(1)
     compiler.apply(compile_all, [pending_compiles(lambda: [kernel[(1,)](out) for kernel in kernels])])
 triton.knobs.compilation.listener = lambda cache_hit, **_: print(cache_hit)
-for kernel, value in zip(kernels, (4, 6, 5)):
-    assert f"constant {value}.0" in kernel[(1,)](out).asm["ttir"]
+for kernel, value in zip(kernels, (4, 205, 106, 8)):
+    assert f"constant {value:e}" in kernel[(1,)](out).asm["ttir"]
 """
 
 
-def test_what_another_process_compiled_is_found_whichever_kernel_was_used_first(tmp_path):
+def test_what_another_process_compiled_is_found_and_is_the_same_code(tmp_path):
     (tmp_path / "mine.py").write_text(KERNELS)
     (tmp_path / "program.py").write_text(PROGRAM)
     env = environment(TRITON_INTERPRET=None, TRITON_CACHE_DIR=tmp_path / "cache")
     env["PYTHONPATH"] += f":{ROOT / 'tests'}"
     hits = subprocess.check_output([sys.executable, tmp_path / "program.py"], env=env, text=True)
-    assert hits.split() == ["True"] * 3
+    assert hits.split() == ["True", "True", "True", "False"]

@@ -82,7 +82,11 @@ def test_a_gradient_is_never_lost(device, index):
         (lambda a, b, offs: {"config": {"split_k": 65}}, "split_k must be from 1 to 64"),
         (lambda a, b, offs: {"config": {"block_m": 48}}, "block_m must be a power of two"),
         (lambda a, b, offs: {"config": {"block_k": 0}}, "block_k must be a power of two"),
-        (lambda a, b, offs: {"config": {"schedule": "rowwise"}}, "one row more than groups at most"),
+        (lambda a, b, offs: {"config": {"schedule": "rowwise"}}, "rowwise needs at most 3 rows"),
+        (
+            lambda a, b, offs: {"config": {"schedule": "dealt", "tma": False}},
+            "dealt needs 16-bit operands, tma",
+        ),
         (lambda a, b, offs: {"config": {"schedule": "wavy"}}, "schedule must be one of tiled, persistent"),
         (lambda a, b, offs: {"config": [1]}, "config must be a mapping"),
     ],

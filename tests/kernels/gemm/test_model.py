@@ -3,6 +3,7 @@
 import pytest
 
 from support.winners import H100
+from tiletune.autotune.measure.preparer import Preparer
 from tiletune.autotune.suites.read import read_suite
 from tiletune.kernels.gemm import choices, model
 from tiletune.kernels.gemm.schema import DENSE, GROUPED
@@ -38,10 +39,18 @@ def test_a_decoded_token_goes_rowwise_unless_a_knob_is_held_or_the_weights_lie_a
     assert choices.default(GROUPED.parse(fields | {"layout": "nn"}), H100, {})["schedule"] == "tiled"
 
 
-def test_a_rowwise_winner_is_not_legal_for_a_taller_neighbour():
-    one, two, three = (DENSE.parse({"m": m, "n": 4096, "k": 4096}) for m in (1, 2, 3))
-    config = choices.default(one, H100, {})
-    assert [DENSE.allows(config, shape) for shape in (one, two, three)] == [True, True, False]
+def test_a_rowwise_winner_is_not_legal_for_a_taller_or_unaligned_neighbour():
+    shapes = [DENSE.parse({"m": m, "n": 4096, "k": k}) for m, k in ((1, 512), (2, 512), (3, 512), (1, 511))]
+    config = choices.default(shapes[0], H100, {})
+    assert [DENSE.allows(config, shape) for shape in shapes] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("layout", ["nt", "nn"])
+@pytest.mark.parametrize(("knob", "value"), [("schedule", "rowwise"), ("schedule", "dealt"), ("split_k", 2)])
+def test_a_value_that_is_set_has_candidates_wherever_it_is_legal(layout, knob, value):
+    shape = GROUPED.parse({"ms": [2, 1], "n": 768, "k": 544, "layout": layout})
+    plan = Preparer().plan(GROUPED.target, shape, H100, {knob: [value]})
+    assert {config[knob] for config in plan.candidates} == {value}
 
 
 @pytest.mark.parametrize("m", [5, 1000, 20_000])

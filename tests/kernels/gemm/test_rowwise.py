@@ -20,7 +20,8 @@ def test_awkward_empty_groups_and_spare_rows(device, dtype, layout):
 
 @pytest.mark.parametrize("groups", [3, 200, 1100])
 def test_awkward_epilogue_in_place_on_odd_sizes(device, groups):
-    a, b, offs = operands([1, *[0] * (groups - 3), 1, 1], 11, 37, device, spare_rows=1)
+    a, b, offs = operands([1, *[0] * (groups - 3), 1, 1], 11, 41, device, spare_rows=1)
+    a, b = a[:, 1:], b[:, 1:]
     source = integers(4, 11, device=device, dtype=torch.float32)
     epilogue = {"bias": integers(groups, 11, device=device), "source": source, "beta": 2.0}
     epilogue |= {"alpha": integers(groups, device=device), "activation": "relu", "out_dtype": torch.float32}
