@@ -25,6 +25,8 @@ from tiletune.autotune.values.mappings import digest
 _PLAIN = (int, float, str, bytes, type(None), enum.Enum, torch.dtype, tl.dtype)
 _ENVIRONMENT = {"torch", "triton", "numpy", *sys.stdlib_module_names}
 _MISSING = object()
+# A function that Triton has renamed keeps its first name, so that an upgrade changes no kernel's version.
+_FIRST_NAMES = {"triton.experimental.gluon.language._core.barrier": "thread_barrier"}
 
 
 def code_version(launch: Any, *others: Any) -> str:
@@ -78,9 +80,8 @@ class _Reach:
             if id(value) not in self.seen and self._is_authors(value.__module__, jitted):
                 self.seen[id(value)] = value
                 self._add_class(value) if inspect.isclass(value) else self._add_function(value)
-            return value.__name__ + (
-                self.describe(value.__wrapped__) if hasattr(value, "__wrapped__") else ""
-            )
+            own = _FIRST_NAMES.get(f"{value.__module__}.{value.__name__}", value.__name__)
+            return own + (self.describe(value.__wrapped__) if hasattr(value, "__wrapped__") else "")
         state = getattr(value, "__dict__", {})
         if "__wrapped__" in state:
             return self.describe(state["__wrapped__"])

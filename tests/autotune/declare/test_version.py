@@ -6,6 +6,7 @@ import uuid
 
 import pytest
 import triton.language as tl
+from triton.experimental.gluon import language as gl
 
 from tiletune.autotune.declare.loading import load
 
@@ -132,3 +133,16 @@ def test_an_alias_counts_by_its_line_so_that_a_librarys_renaming_changes_nothing
     before = version("", top=top)
     monkeypatch.setattr(tl, "renamed", tl.log, raising=False)
     assert version("", top=top) == before
+
+
+def test_gluons_barrier_is_one_function_under_both_of_its_names(version, monkeypatch):
+    """Here it comes from another module, so no line of the kernel's own stands for it."""
+    barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+    neighbour = f"from triton.experimental.gluon.language import {barrier.__name__} as K"
+
+    def named(name):
+        for function in (barrier, barrier.__wrapped__):
+            monkeypatch.setattr(function, "__name__", name)
+        return version("", neighbour, top="from neighbour import K")
+
+    assert named("barrier") == named("thread_barrier") != named("another")

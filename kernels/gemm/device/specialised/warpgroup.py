@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from tiletune.kernels.gemm.device import counter
 from tiletune.kernels.gemm.device.specialised import rings
 from tiletune.kernels.gemm.device.specialised.loader import has_rows, overhang
+from tiletune.kernels.gemm.device.specialised.rings import sync_warpgroup
 from tiletune.kernels.gemm.device.tile import apply_epilogue
 from tiletune.kernels.gemm.device.tiles import divide, matrix, multiple, ragged
 from tiletune.kernels.gemm.device.variant import Variant
@@ -57,7 +58,7 @@ def multiply(
         else:
             for _ in range(steps):
                 mbarrier.wait(full.index(slot), phase)
-                rings.sync_warpgroup()
+                sync_warpgroup()
                 mbarrier.arrive(free.index(slot))
                 slot, phase = rings.advance(slot, phase, V.stages)
         turn += 1
@@ -80,7 +81,7 @@ def _add_slices(
     partials = _on_16_bytes(partials) + HALF * size
     gl.store(partials + gl.program_id(0) * (2 * size) + places, acc)
     counter.join(arrivals, peeked)
-    rings.sync_warpgroup()  # one thread counts, for the stores of all
+    sync_warpgroup()  # one thread counts, for the stores of all
     is_last = counter.draw(arrivals, slices, "acq_rel") == slices - 1
     total = gl.zeros(acc.shape, gl.float32, LAYOUT)
     for program in range(tile * slices, gl.where(is_last, (tile + 1) * slices, 0)):
@@ -116,10 +117,10 @@ def _store(
         values = apply_epilogue(piece, results, group, rows, columns, end, n, V)
         buffer = staging.index(FIRST // width % 2)
         tma.store_wait(1)
-        rings.sync_warpgroup()
+        sync_warpgroup()
         buffer.reshape([height, width]).store(values)
         hopper.fence_async_shared()
-        rings.sync_warpgroup()
+        sync_warpgroup()
         tma.async_copy_shared_to_global(out_tma, ragged(row, end, column), buffer)
 
 
