@@ -22,17 +22,21 @@ class LatestExport:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._lock = threading.Lock()
-        self._key: tuple[int, str | None, str | None] | None = None
+        self._filters: tuple[str | None, str | None] | None = None
+        self._revision = 0
         self._until = 0.0
         self._body = b""
 
     def body(self, kernel: str | None, device: str | None) -> bytes:
-        key = (self._store.revision(), kernel, device)
+        """No older than the question. A sweep writes on meanwhile, so those who wait take a newer one."""
+        asked_at = self._store.revision()
         with self._lock:
-            if key != self._key or time.monotonic() > self._until:
+            is_old = self._revision < asked_at or time.monotonic() > self._until
+            if is_old or self._filters != (kernel, device):
                 revision = self._store.revision()
                 self._body = b"".join(map(str.encode, to_text(self._store.snapshot(kernel, device))))
-                self._key, self._until = (revision, kernel, device), time.monotonic() + _KEPT_S
+                self._filters, self._revision = (kernel, device), revision
+                self._until = time.monotonic() + _KEPT_S
             return self._body
 
 
