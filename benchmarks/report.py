@@ -28,7 +28,14 @@ def print_table(results: list[dict[str, Any]]) -> None:
         print(
             f"| {result['name']} | {shape.get('groups', 1)} | {sides} | {latencies} | {gain(result):.2f}× |"
         )
-    print(f"\nGeometric mean: {statistics.geometric_mean(map(gain, results)):.2f}×")
+    print(f"\nGeometric mean: {statistics.geometric_mean(map(gain, results)):.3f}×")
+
+
+def print_untuned(results: list[dict[str, Any]]) -> None:
+    """A call has the shipped winners only if the benchmark ran without TILETUNE_SHIPPED=0."""
+    ratios = {r["name"]: r["untuned"]["latency_us"] / r["winner"]["latency_us"] for r in results}
+    worst, mean = max(ratios, key=ratios.__getitem__), statistics.geometric_mean(ratios.values())
+    print(f"With an empty database a call takes {mean:.3f}× as long, and {ratios[worst]:.2f}× on {worst}")
 
 
 def plot(results: list[dict[str, Any]], file: Path) -> None:
@@ -51,6 +58,7 @@ def main() -> None:
     given = parser.parse_args()
     results = json.loads(given.bench.read_bytes())["results"]
     print_table(results)
+    print_untuned(results)
     plot(results, given.plot)
 
 

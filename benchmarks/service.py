@@ -7,20 +7,15 @@ connection, each after a /healthz, so that both feel the same load on the machin
 """
 
 import argparse
-import contextlib
 import http.client
 import json
-import os
 import random
-import re
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from itertools import islice
@@ -29,10 +24,10 @@ from typing import Any
 from urllib.parse import urlencode
 
 import fill_database
+from serving import Server, serving
 
 from tiletune.autotune.cli.output import notice, print_json, print_table
 
-TILETUNE = [sys.executable, "-m", "tiletune"]
 LOOKUPS = 600
 VIEWS = 9
 READERS = 32
@@ -67,30 +62,6 @@ class Connection:
         if got != status or holding not in body:
             raise RuntimeError(f"{path} gave {got}: {body[:200]!r}")
         return seconds
-
-
-@dataclass(frozen=True)
-class Server:
-    pid: int
-    port: int
-
-    def peak_mb(self) -> float:
-        return (
-            int(re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0]) * 1024 / 1e6
-        )
-
-
-@contextlib.contextmanager
-def serving(database: Path, *options: str) -> Iterator[Server]:
-    command = [*TILETUNE, "serve", "--port", "0", "--db", str(database), *options]
-    environment = {name: value for name, value in os.environ.items() if name != "TILETUNE_TOKEN"}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
-        try:
-            lines = process.stderr or []
-            yield Server(process.pid, int(next(ln for ln in lines if "serving" in ln).rpartition(":")[2]))
-        finally:
-            process.terminate()
-            process.communicate()
 
 
 def filled(path: Path, shapes: int) -> Path:
