@@ -171,6 +171,24 @@ def read_during_a_sweep(server: Server, shapes: int, seconds: float) -> list[Row
     ]
 
 
+def fetch_winners(server: Server) -> list[Row]:
+    def fetch_s(rank: int = 0) -> float:
+        return Connection(server.port).time_s("/v1/winners")
+
+    first_s, later_s = fetch_s(), []
+    for _ in range(VIEWS):
+        time.sleep(1)  # the sweep crowns more winners meanwhile
+        later_s.append(fetch_s())
+    with ThreadPoolExecutor(READERS) as ranks:
+        slowest_s = max(ranks.map(fetch_s, range(READERS)))
+    return [
+        Row("/v1/winners, all of them", statistics.median(later_s), "s"),
+        Row("  its first time", first_s, "s"),
+        Row(f"  the slowest of {READERS} at once", slowest_s, "s"),
+        Row("  peak memory after them", server.peak_mb(), "MB", 300, 150),
+    ]
+
+
 def measure(folder: Path, shapes: int, seconds: float) -> list[Row]:
     folder.mkdir(parents=True, exist_ok=True)
     large, small = (filled(folder / f"{count}-shapes.db", count) for count in (shapes, shapes // 10))
@@ -183,8 +201,7 @@ def measure(folder: Path, shapes: int, seconds: float) -> list[Row]:
     ):
         rows += read_during_a_sweep(busy, shapes, seconds)
         rows.append(Row("  peak memory with those readers", busy.peak_mb(), "MB", 300, 150))
-        rows.append(Row("/v1/winners, all of them", Connection(busy.port).time_s("/v1/winners"), "s"))
-        rows.append(Row("  peak memory after it", busy.peak_mb(), "MB", 300, 150))
+        rows += fetch_winners(busy)
     return rows
 
 

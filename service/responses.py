@@ -2,9 +2,13 @@
 
 import hashlib
 import json
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
+
+_PIECES_A_CHUNK = 256
 
 
 class JsonResponse(Response):
@@ -20,7 +24,26 @@ class JsonResponse(Response):
 def tagged(request: Request, document: Any) -> Response:
     """`document`, or JSON that is already bytes, with an ETag; 304 where the client has it."""
     response = JsonResponse(document)
-    tag = f'"{hashlib.blake2b(response.body, digest_size=12).hexdigest()}"'
+    return _unless_held(request, response, [response.body])
+
+
+def tagged_pieces(request: Request, pieces: Sequence[str]) -> Response:
+    """The same for a long JSON text in ASCII. It is never joined: many clients may be reading it at once."""
+
+    def chunks() -> Iterator[bytes]:
+        for at in range(0, len(pieces), _PIECES_A_CHUNK):
+            yield "".join(pieces[at : at + _PIECES_A_CHUNK]).encode("ascii")
+
+    headers = {"Content-Length": str(sum(map(len, pieces)))}
+    response = StreamingResponse(chunks(), headers=headers, media_type=JsonResponse.media_type)
+    return _unless_held(request, response, chunks())
+
+
+def _unless_held(request: Request, response: Response, body: Iterable[bytes | memoryview]) -> Response:
+    digest = hashlib.blake2b(digest_size=12)
+    for chunk in body:
+        digest.update(chunk)
+    tag = f'"{digest.hexdigest()}"'
     # no-cache: a cache must ask every time, or it would go on serving a withdrawn winner.
     headers = {"ETag": tag, "Cache-Control": "no-cache"}
     held = {text.strip().removeprefix("W/") for text in request.headers.get("if-none-match", "").split(",")}

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import pydantic
 
 from tiletune.autotune.exchange.entries import DeviceEntry, Entry, KernelEntry, StudyEntry
-from tiletune.autotune.store.stored import Snapshot
+from tiletune.autotune.store.stored import Snapshot, StudyRecord
 from tiletune.autotune.values.errors import InputError
 
 FORMAT = "tiletune"
@@ -44,11 +44,22 @@ def to_document(snapshot: Snapshot) -> dict[str, Any]:
 
 def to_text(snapshot: Snapshot) -> Iterator[str]:
     """The same document in pieces, with a line for each entry and each trial, so that diffs are short."""
+    return around(snapshot, map(study_text, snapshot.studies))
+
+
+def study_text(record: StudyRecord) -> str:
+    return _lines(_sealed(StudyEntry.of(record)))
+
+
+def around(snapshot: Snapshot, studies: Iterable[str]) -> Iterator[str]:
+    """`to_text`, with texts from `study_text` in place of the snapshot's studies."""
+    sections = {name: map(_lines, entries) for name, entries in _sections(snapshot).items()}
     yield f'{{"format": "{FORMAT}", "version": {VERSION}'
-    for name, entries in _sections(snapshot).items():
+    for name, texts in (sections | {"studies": studies}).items():
         yield f',\n"{name}": ['
-        for number, entry in enumerate(entries):
-            yield (",\n" if number else "\n") + _lines(entry)
+        for number, text in enumerate(texts):
+            yield ",\n" if number else "\n"
+            yield text
         yield "\n]"
     yield "}\n"
 

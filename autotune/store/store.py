@@ -25,6 +25,7 @@ from tiletune.autotune.store.database import Database
 from tiletune.autotune.store.location import locate
 from tiletune.autotune.store.opening import open_database
 from tiletune.autotune.store.stored import (
+    Changes,
     Merged,
     Page,
     Snapshot,
@@ -240,6 +241,15 @@ class Store:
         """The winners and withdrawals with their evidence, or with `everything` every trial."""
         with self.reading() as connection:
             return snapshots.take(connection, kernel, device, everything)
+
+    def snapshot_without_studies(self, kernel: str | None = None, device: str | None = None) -> Snapshot:
+        with self.reading() as connection:
+            return snapshots.without_studies(connection, kernel, device)
+
+    def changes(self, since: int, shapes: int = 250) -> Changes:
+        """What a snapshot holds of the first so many `shapes` that changed after revision `since`."""
+        with self.reading() as connection:
+            return snapshots.changes(connection, since, shapes)
 
     def merge(self, snapshot: Snapshot) -> Merged:
         """Merging the same snapshot again changes nothing, or finishes a merge that was cut short."""

@@ -100,6 +100,14 @@ class Snapshot:
 
 
 @dataclass(frozen=True, slots=True)
+class Changes:
+    """The studies of the shapes that changed up to `revision`. None: a snapshot now leaves that one out."""
+
+    revision: int
+    studies: Mapping[Study, StudyRecord | None]
+
+
+@dataclass(frozen=True, slots=True)
 class Merged:
     """How many trials a merge added, and how many of those became winners."""
 

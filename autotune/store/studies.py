@@ -63,7 +63,7 @@ def lock(connection: sa.Connection, shape_id: int) -> None:
 
 
 def describe(connection: sa.Connection, study_id: int, workload: Workload, *, overwrite: bool = True) -> bool:
-    """Store the facts that `workload` gives. Says whether a winner's description changed."""
+    """Store the facts that `workload` gives. Says whether a study with trials was described anew."""
     row = connection.execute(sa.select(*rows.WORKLOAD).where(t.studies.c.id == study_id)).one()
     known = asdict(rows.workload(row))
     changes = {
@@ -74,7 +74,7 @@ def describe(connection: sa.Connection, study_id: int, workload: Workload, *, ov
     if not changes:
         return False
     connection.execute(t.studies.update().filter_by(id=study_id), changes)
-    return connection.scalar(sa.select(t.winners.c.study_id).filter_by(study_id=study_id)) is not None
+    return connection.scalar(sa.select(t.studies.c.last_trial_at).filter_by(id=study_id)) is not None
 
 
 def related(connection: sa.Connection, kernel: str, but: StudyIds | None, limit: int) -> list[Study]:

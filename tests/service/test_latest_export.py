@@ -1,44 +1,114 @@
 """The one export that the ranks of a job share."""
 
-import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
+import asyncio
+import functools
+import random
 
-from support.served import SCALE
-from support.winners import crown
-from tiletune.autotune.store.store import Store
+import pytest
+from fastapi import Request
+
+from support.made_up import GPU, NEW, OLD, OTHER_GPU, SCHEMA, failed, passed, study
+from tiletune.autotune.exchange.document import to_text
+from tiletune.autotune.store import tables
+from tiletune.autotune.values.records import Limits, Timing, Workload
 from tiletune.service.api.winners import LatestExport
+from tiletune.service.responses import tagged, tagged_pieces
 
 
-class SlowStore:
-    """An export lasts until `finish` is set."""
-
-    def __init__(self, store):
-        self.store, self.exports = store, 0
-        self.asked, self.began, self.finish = threading.Event(), threading.Event(), threading.Event()
-
-    def revision(self):
-        revision = self.store.revision()
-        self.asked.set()
-        return revision
-
-    def snapshot(self, kernel, device):
-        snapshot = self.store.snapshot(kernel, device)
-        self.exports += 1
-        self.began.set()
-        assert self.finish.wait(60)
-        return snapshot
+def afresh(store, kernel=None, device=None):
+    return "".join(to_text(store.snapshot(kernel, device)))
 
 
-def test_ranks_that_wait_while_a_sweep_writes_share_the_next_export(tmp_path):
-    with Store.open(tmp_path / "results.db") as store, ThreadPoolExecutor(5) as ranks:
-        slow, bodies = SlowStore(store), []
-        export = LatestExport(slow)
-        for n in range(1, 6):
-            crown(store, SCALE, {"n": n}, {"block": 1})
-            slow.asked.clear()
-            bodies.append(ranks.submit(export.body, None, None))
-            assert slow.asked.wait(60) and slow.began.wait(60)
-        slow.finish.set()
-        assert [len(json.loads(body.result())["studies"]) for body in bodies] == [1, 5, 5, 5, 5]
-        assert slow.exports == 2
+def text(export, kernel=None, device=None):
+    return "".join(export.pieces(kernel, device))
+
+
+def change_something(store, rng):
+    chosen = study(
+        rng.choice((8, 70, 600)),
+        kernel=rng.choice(("scale", "other")),
+        device=rng.choice((GPU, OTHER_GPU)),
+        environment=rng.choice((OLD, NEW)),
+    )
+    block, figure = rng.choice((64, 128)), rng.uniform(1, 9)
+    phase = rng.choice(("screen", "final", "validation"))
+    store.note_device(chosen.device, chosen.environment)
+    rng.choice(
+        [
+            lambda: store.record(chosen, [passed(block, figure, phase)]),
+            lambda: store.record(chosen, [passed(block, figure)]),
+            lambda: store.record(chosen, [failed(block, rng.choice(("wrong", "crashed")), phase)]),
+            lambda: store.record_baselines(chosen, {"torch": Timing(figure)}),
+            lambda: store.open_study(chosen, Workload(flops=figure)),
+            lambda: store.record_limits(chosen.device, Limits(figure, figure, figure)),
+            lambda: store.save_kernel(SCHEMA, f"v{block}"),
+        ]
+    )()
+
+
+def test_it_is_always_what_an_export_would_write(store, monkeypatch):
+    monkeypatch.setattr(store, "changes", functools.partial(store.changes, shapes=2))
+    export, rng = LatestExport(store), random.Random(0)
+    for _ in range(50):
+        for _ in range(rng.randrange(9)):
+            change_something(store, rng)
+        filters = rng.choice((None, None, "scale")), rng.choice((None, None, GPU.name))
+        assert text(export, *filters) == afresh(store, *filters)
+    assert text(export).count('"winner": "') > 5
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda store: store.record(study(1), [failed(64)]),
+        lambda store: store.open_study(study(2), Workload("renamed")),
+    ],
+    ids=["a winner fails", "a shape with only a withdrawal is renamed"],
+)
+def test_it_follows_a_study_that_has_no_winner(store, change):
+    store.record(study(1), [passed(64)])
+    store.record(study(2), [failed(64, "wrong")])
+    export = LatestExport(store)
+    before = text(export)
+    change(store)
+    assert before != text(export) == afresh(store)
+
+
+def test_it_starts_again_when_the_database_is_restored(store):
+    export = LatestExport(store)
+    store.record(study(1), [passed(64)])
+    restored, revision = text(export), store.revision()
+    store.record(study(2), [passed(64)])
+    assert text(export) != restored
+    with store.writing() as connection:
+        connection.execute(tables.winners.delete().filter_by(study_id=2))
+        connection.execute(tables.counter.update(), {"revision": revision})
+    assert text(export) == restored
+
+
+def test_only_a_changed_shape_is_read_again_and_the_other_texts_are_shared(store, monkeypatch):
+    for n in range(1, 6):
+        store.record(study(n), [passed(64)])
+    export = LatestExport(store)
+    before, read, changes = export.pieces(None, None), [], store.changes
+    monkeypatch.setattr(store, "changes", lambda since: read.append(changes(since)) or read[-1])
+    store.record(study(3), [passed(128)])
+    pairs = zip(before, export.pieces(None, None), strict=True)
+    assert [old is new for old, new in pairs if '"trials"' in old] == [True, True, False, True, True]
+    assert [list(each.studies) for each in read] == [[study(3)]]
+
+
+def test_a_long_reply_goes_out_in_chunks_with_the_headers_of_a_whole_one():
+    scope, sent = {"type": "http", "headers": []}, []
+    pieces = [f"{number}, " for number in range(10_000)]
+    whole = tagged(Request(scope), "".join(pieces).encode())
+
+    async def send(message):
+        sent.append(message)
+
+    asyncio.run(tagged_pieces(Request(scope), pieces)(scope, asyncio.Event().wait, send))
+    chunks = [message["body"] for message in sent[1:]]
+    assert b"".join(chunks) == whole.body and max(map(len, chunks)) < len(whole.body) / 10
+    assert dict(sent[0]["headers"]) == dict(whole.raw_headers)
+    again = Request(scope | {"headers": [(b"if-none-match", whole.headers["etag"].encode())]})
+    assert tagged_pieces(again, pieces).status_code == 304

@@ -3,8 +3,6 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support.databases import database_url, store  # noqa: F401
-
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 PATIENCE_MS = 90_000
 

@@ -1,0 +1,1 @@
+from support.databases import database_url, store  # noqa: F401
