@@ -48,6 +48,9 @@ class LatestExport:
             return
         while self._revision < revision:
             changes = self._store.changes(self._revision)
+            if changes.revision <= self._revision:  # restored meanwhile, so `revision` may never come
+                self._entries, self._revision, revision = {}, 0, changes.revision
+                continue
             for study, record in changes.studies.items():
                 if record:
                     self._entries[study] = _Entry(place(study), study_text(record))

@@ -86,6 +86,26 @@ def test_it_starts_again_when_the_database_is_restored(store):
     assert text(export) == restored
 
 
+def test_it_starts_again_when_the_database_is_restored_while_it_reads(store, monkeypatch):
+    store.record(study(1), [passed(64)])
+    restored, revision, changes, asked = afresh(store), store.revision(), store.changes, []
+    for n in (2, 3):
+        store.record(study(n), [passed(64)])
+
+    def two_shapes_then_restore(since):
+        asked.append(since)
+        assert len(asked) < 10, "it waits for a revision that is gone"
+        found = changes(since, shapes=2)
+        with store.writing() as connection:
+            connection.execute(tables.winners.delete().where(tables.winners.c.study_id > 1))
+            connection.execute(tables.shapes.update().where(tables.shapes.c.id > 1), {"revision": 0})
+            connection.execute(tables.counter.update(), {"revision": revision})
+        return found
+
+    monkeypatch.setattr(store, "changes", two_shapes_then_restore)
+    assert text(LatestExport(store)) == restored
+
+
 def test_only_a_changed_shape_is_read_again_and_the_other_texts_are_shared(store, monkeypatch):
     for n in range(1, 6):
         store.record(study(n), [passed(64)])
