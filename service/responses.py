@@ -15,14 +15,12 @@ class JsonResponse(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
-        if isinstance(content, bytes):
-            return content
         # ASCII escapes carry any text that a request can hold, half a surrogate pair included.
         return json.dumps(content, separators=(",", ":"), allow_nan=False).encode()
 
 
 def tagged(request: Request, document: Any) -> Response:
-    """`document`, or JSON that is already bytes, with an ETag; 304 where the client has it."""
+    """`document` with an ETag; 304 where the client has it."""
     response = JsonResponse(document)
     return _unless_held(request, response, [response.body])
 

@@ -22,7 +22,8 @@ _ENVIRONMENT = operator.attrgetter(*(column.name for column in rows.ENVIRONMENT)
 def take(connection: sa.Connection, kernel: str | None, device: str | None, everything: bool) -> Snapshot:
     filters = {t.shapes.c.kernel: kernel, t.devices.c.name: device}
     query = _STUDIES.where(*(column == value for column, value in filters.items() if value is not None))
-    records = sorted(_records(connection, query, everything), key=lambda record: place(record.study))
+    found = (record for _, record in _records(connection, query, everything) if record)
+    records = sorted(found, key=lambda record: place(record.study))
     return replace(without_studies(connection, kernel, device), studies=records)
 
 
@@ -40,9 +41,7 @@ def changes(connection: sa.Connection, since: int, shapes: int) -> Changes:
     later = sa.select(t.shapes.c.revision).where(t.shapes.c.revision > since).order_by(t.shapes.c.revision)
     until = connection.scalar(later.offset(shapes - 1).limit(1)) or revisions.current(connection)
     query = _STUDIES.where(t.shapes.c.revision > since, t.shapes.c.revision <= until)
-    studies: dict[Study, StudyRecord | None] = dict.fromkeys(map(rows.study, connection.execute(query)))
-    studies.update((record.study, record) for record in _records(connection, query, everything=False))
-    return Changes(until, studies)
+    return Changes(until, dict(_records(connection, query, everything=False)))
 
 
 def place(study: Study) -> tuple[Any, ...]:
@@ -56,7 +55,10 @@ def _field_place(name: str, value: Any) -> tuple[str, float, str]:
     return name, value if isinstance(value, int | float) else 0, repr(value)
 
 
-def _records(connection: sa.Connection, studies: sa.Select, everything: bool) -> Iterable[StudyRecord]:
+def _records(
+    connection: sa.Connection, studies: sa.Select, everything: bool
+) -> Iterable[tuple[Study, StudyRecord | None]]:
+    """Each study with its record, or with None where it has no trial that travels."""
     chosen = studies.with_only_columns(t.studies.c.id)
     winners = set(connection.scalars(_winners(chosen)))
     withdrawals = set(connection.scalars(_withdrawals(chosen)))
@@ -64,9 +66,10 @@ def _records(connection: sa.Connection, studies: sa.Select, everything: bool) ->
     timings = _by_study(connection, t.baselines, chosen)
     searches = _by_study(connection, t.searches, chosen) if everything else defaultdict(list)
     for row in connection.execute(studies):
+        study, record = rows.study(row), None
         if found := sorted(trials.pop(row.id, []), key=lambda pair: (pair[1].measured_at, pair[1].uid)):
-            yield StudyRecord(
-                rows.study(row),
+            record = StudyRecord(
+                study,
                 rows.workload(row),
                 tuple(trial for _, trial in found),
                 next((trial for trial_id, trial in found if trial_id in winners), None),
@@ -74,6 +77,7 @@ def _records(connection: sa.Connection, studies: sa.Select, everything: bool) ->
                 {each.name: Baseline(baselines.timing(each), each.measured_at) for each in timings[row.id]},
                 tuple(sorted(each.digest for each in searches[row.id])),
             )
+        yield study, record
 
 
 def _trials(

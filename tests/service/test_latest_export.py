@@ -120,8 +120,8 @@ def test_only_a_changed_shape_is_read_again_and_the_other_texts_are_shared(store
 
 def test_a_long_reply_goes_out_in_chunks_with_the_headers_of_a_whole_one():
     scope, sent = {"type": "http", "headers": []}, []
-    pieces = [f"{number}, " for number in range(10_000)]
-    whole = tagged(Request(scope), "".join(pieces).encode())
+    pieces = ["[0", *(f",{number}" for number in range(1, 10_000)), "]"]
+    whole = tagged(Request(scope), list(range(10_000)))
 
     async def send(message):
         sent.append(message)
