@@ -26,17 +26,22 @@ def hold_finals(
             limit_us = _WITHIN * (ranked[0].latency_us or 0.0)
             count = 1 if station.lane.device.simulated else _FINALISTS
             finalists = [t.config for t in ranked[:count] if (t.latency_us or 0.0) <= limit_us]
-            ranked = ranked[len(finalists) :]
+            leaders, ranked = set(finalists), ranked[len(finalists) :]
             finalists += [] if incumbent is None else [incumbent]
             finalists += [default] if default is not None and default in latest and count > 1 else []
             entrants = list(dict.fromkeys(finalists + ([default] if default else [])))
             trials, race = station.race(problem, station.check(problem, entrants, Phase.FINAL))
             ours = [trial for trial in trials if trial.config in finalists]
             station.record(ours)
-            if any(trial.ok for trial in ours):
+            passed = {trial.config for trial in ours if trial.ok}
+            if passed:
                 baselines = race.peers | (
                     {"default": race.configs[default]} if default in race.configs else {}
                 )
                 station.store.record_baselines(station.study, baselines, station.run)
+            # The incumbent or the default may pass where the leaders fail, and yet be slower than the next.
+            if passed & leaders:
                 return
-            incumbent = None
+            failed = set(finalists) - passed
+            ranked = [trial for trial in ranked if trial.config not in failed]
+            incumbent, default = (None if config in failed else config for config in (incumbent, default))
