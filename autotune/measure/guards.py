@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 
 GUARD_BYTES = 65_536
@@ -56,6 +57,14 @@ def _poison(tensor: torch.Tensor) -> None:
         bits(tensor).fill_(int.from_bytes(bytes([_PATTERN]) * size, signed=size > 1))
 
 
+def _custom_operator(func: Any) -> OpOverload | None:
+    """An operator from `torch.library`, whose Python code may allocate a launcher's outputs."""
+    if isinstance(func, OpOverloadPacket) and func.overloads() == ["default"]:
+        func = func.default
+    is_custom = isinstance(func, OpOverload) and func.namespace != "aten" and func._defined_in_python
+    return func if is_custom else None
+
+
 class Poisoning(TorchFunctionMode):
     """Within it, new tensors on `device` hold poison, and with `guard` lie between guard zones.
 
@@ -70,6 +79,10 @@ class Poisoning(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if operator := _custom_operator(func):
+            # torch turns a mode off while it handles a call, and `func` would only come back here.
+            with self:
+                return torch._C._dispatch_call_boxed(operator._handle, *args, **(kwargs or {}))
         made = func(*args, **(kwargs or {}))
         if func not in _EMPTY and func not in _FILLED:
             return made
