@@ -1,10 +1,12 @@
 """CSV, T4, and what an export may overwrite."""
 
 import csv
+import importlib.util
 import json
 import re
 from pathlib import Path
 
+import jsonschema
 import pytest
 
 from support.made_up import failed, study
@@ -46,6 +48,17 @@ def test_t4_names_each_kind_of_failure_and_gives_times_in_milliseconds(tuned, tm
     assert [r["times"]["runtimes"] for r in results] == [[], [], [], [], [0.0125]]
     assert results[4]["configuration"] == {"block": 64, "num_warps": 4}
     assert results[4]["measurements"] == [{"name": "time", "value": 0.0125, "unit": "ms"}]
+
+
+def test_t4_meets_the_schema_that_kernel_tuner_ships(tuned, tmp_path):
+    if not (package := importlib.util.find_spec("kernel_tuner")):
+        pytest.skip("needs `pip install --no-deps kernel_tuner`")
+    schema = Path(package.origin).parent / "schema/T4/1.0.0/results-schema.json"
+    validator = jsonschema.Draft202012Validator(json.loads(schema.read_bytes()))
+    document = json.loads(written(tuned, tmp_path / "a", Format.T4, everything=True))
+    validator.validate(document)
+    document["results"][0]["invalidity"] = "wrong"
+    assert not validator.is_valid(document)
 
 
 def test_an_export_never_overwrites_a_database(tuned):
