@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from tiletune.autotune.declare.runtime import INTERPRETING
 from tiletune.autotune.values.errors import InputError
@@ -43,8 +44,17 @@ def check_tensor(
     forbid_gradient(name, value)
 
 
+def tangents_are_on() -> bool:
+    """Whether forward-mode differentiation is under way, which `torch.no_grad()` does not stop."""
+    return forward_ad._current_level >= 0
+
+
 def forbid_gradient(name: str, value: Any) -> None:
-    if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+    if not isinstance(value, torch.Tensor):
+        return
+    if tangents_are_on() and forward_ad.unpack_dual(value).tangent is not None:
+        raise GradientError(f"{name} has a tangent, but tiletune's kernels have no forward-mode derivative")
+    if value.requires_grad and torch.is_grad_enabled():
         raise GradientError(
             f"{name} requires a gradient, but tiletune's kernels are forward only: "
             "call them under torch.no_grad() or torch.inference_mode()"

@@ -64,7 +64,11 @@ class Kernel:
             Descriptor(call.a, v.a_unit, (v.block_m, v.block_k), False) if a_fits else NoDescriptor(),
             Descriptor(weights, v.b_unit, (v.block_k, v.block_n), False) if b_fits else NoDescriptor(),
         )
-        return *self.lay_out_tiles(call, knobs), *call.a.stride(), *weights.stride()
+        tiling = self.lay_out_tiles(call, knobs)
+        # An H100 scatters a grid's first programs, and gives its clusters of multiprocessors runs of the
+        # rest. One wave is faster with its tiles in those runs; with more waves, idling first only delays.
+        idle_first = int(self.grid[0] <= multiprocessors(call.a.device))
+        return *tiling, idle_first, *call.a.stride(), *weights.stride()
 
     def lay_out_tiles(self, call: Call, knobs: Mapping[str, Any]) -> tuple[int, ...]:
         programs = self.tiles * self.split_k
@@ -163,6 +167,7 @@ def _specialises(call: Call) -> bool:
         describe(call.a.device).arch == "sm_90"
         and call.a.stride(1) == 1
         and can_describe(call.out, 1)
+        and call.out.shape[1] * call.out.itemsize % 16 == 0  # a TMA store writes whole runs of 16 bytes
         and call.groups <= _MOST_SPECIALISED_GROUPS
         and call.out.shape[0] * triton.cdiv(call.out.shape[1], 64) < 1 << (COUNT_BITS.value + 6)
     )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tiletune.autotune.lookup.memo import Memo
+from tiletune.kernels.common.checks import tangents_are_on
 from tiletune.kernels.gemm.arguments import Call
 from tiletune.kernels.gemm.launcher import Launch
 from tiletune.kernels.gemm.tunable import GEMM, GROUPED_GEMM
@@ -43,7 +44,7 @@ def _key(call: Call, grouped: bool, config: Mapping[str, Any] | None) -> tuple[A
 
 def run(call: Call, grouped: bool, config: Mapping[str, Any] | None) -> Tensor:
     try:
-        key: tuple[Any, ...] | None = _key(call, grouped, config)
+        key = None if tangents_are_on() else _key(call, grouped, config)
         launch = _launches.get(key)
     except (AttributeError, TypeError, RuntimeError):  # a bad argument, which the checks will name
         key, launch = None, None

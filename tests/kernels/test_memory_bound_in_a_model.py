@@ -120,6 +120,13 @@ def test_a_gradient_is_refused_and_never_dropped(device, backend, call):
 
 
 @float_calls
+@pytest.mark.filterwarnings("ignore")
+def test_a_tangent_is_refused_too(device, call):
+    with pytest.raises(tiletune.InputError, match="has a tangent"):
+        torch.func.jvp(call, (activations(device),), (activations(device),))
+
+
+@float_calls
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_parameter_is_welcome_while_gradients_are_off(device, call, mode):
     weight = torch.nn.Parameter(activations(device))

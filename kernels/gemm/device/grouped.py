@@ -3,6 +3,7 @@
 out[rows of g] = epilogue(a[rows of g] @ b[g]). A dense GEMM is one group, and has no `offs`. An operand
 is read through its TMA descriptor where it has one. `partials` and `counters` are scratch for split-K, and
 need no clearing. `row_tiles` is the most that any offsets can make; the grid covers that, or is persistent.
+With `idle_first` = 1, a tiled grid's programs that get no tile are its first ones, not its last.
 A persistent grid splits only the tiles of its last, part-filled wave.
 """
 
@@ -44,6 +45,7 @@ def grouped_kernel(
     row_tiles: tl.tensor,
     band: tl.tensor,
     split_k: tl.tensor,
+    idle_first: tl.tensor,
     a_0: tl.tensor,
     a_1: tl.tensor,
     b_0: tl.tensor,
@@ -67,7 +69,7 @@ def grouped_kernel(
         (alpha, alpha_0),
         (beta, beta_0),
     )
-    table = None
+    table, skipped = None, 0
     if V.groups > 0:
         last = tl.load(offs + (groups - 1) * offs_0)
         if V.prefetch:
@@ -75,7 +77,10 @@ def grouped_kernel(
             prefetch(a, m * k)
             tl.debug_barrier()  # or ptxas puts both after the wait for the offsets
         table = read_groups(offs, offs_0, tl.arange(0, V.lanes), groups, m, V)
-        row_tiles = count_row_tiles(table, row_tiles)
+        needed = count_row_tiles(table, row_tiles)
+        if V.schedule == "tiled":
+            skipped = (row_tiles - needed) * idle_first
+        row_tiles = needed
     column_tiles = tl.cdiv(n, V.block_n)
     operands = matrix(a, a_0, a_1, V.a_unit, V.a_align), (b, b_0, b_1, b_2), n, k
 
@@ -91,9 +96,10 @@ def grouped_kernel(
             _work(at, operands, a_tma, b_tma, results, None, V)
     if V.pieces > 0 or V.schedule == "tiled":
         tile, part = divide(tl.program_id(0), parts)
-        turn = divide(done + tile, column_tiles)
-        if turn[0] < row_tiles:
-            place = locate(turn, table, m, column_tiles, band, V)
+        down, across = divide(done + tile, column_tiles)
+        down -= skipped
+        if (down >= 0) & (down < row_tiles):
+            place = locate((down, across), table, m, column_tiles, band, V)
             if V.pieces > 0:
                 _work(place, operands, a_tma, b_tma, results, (partials, counters, tile, part, parts), V)
             else:

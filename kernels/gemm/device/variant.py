@@ -6,7 +6,8 @@ import triton.language as tl
 
 # Sizes and strides do not specialise a kernel, so shapes share its compiles. Variant tells what matters.
 UNSPECIALISED = (
-    *("m", "n", "k", "groups", "row_tiles", "band", "split_k", "offs_0", "alpha_0", "beta_0"),
+    *("m", "n", "k", "groups", "row_tiles", "band", "split_k", "idle_first"),
+    *("offs_0", "alpha_0", "beta_0"),
     *("a_0", "a_1", "b_0", "b_1", "b_2", "out_0", "out_1", "source_0", "source_1", "bias_0", "bias_1"),
 )
 

@@ -15,7 +15,7 @@ from tiletune.autotune.values.errors import InputError
 from tiletune.integrations.experts.combine import combine, combine_operator
 from tiletune.integrations.experts.dispatch import dispatch, dispatch_operator
 from tiletune.integrations.experts.gate import CLAMPED_SWIGLU, gate, gate_operator
-from tiletune.kernels.common.checks import FLOATS, check_tensor, forbid_gradient
+from tiletune.kernels.common.checks import FLOATS, check_tensor, forbid_gradient, tangents_are_on
 from tiletune.kernels.common.operators import is_traced
 from tiletune.kernels.gemm.api import grouped_gemm
 
@@ -53,7 +53,7 @@ def experts_forward(
 def _check(
     experts: Any, up: torch.Tensor, tokens: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
 ) -> None:
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() or tangents_are_on():
         for name, parameter in experts.named_parameters():
             forbid_gradient(f"the experts' {name}", parameter)
     check_tensor("hidden_states", tokens, FLOATS)

@@ -5,6 +5,7 @@ import tiletune
 from support.gemm import DTYPES, EVERY_PATH, LAYOUTS, PATHS, assert_equal, expected, integers, operands
 from tiletune.autotune.declare.runtime import describe
 from tiletune.autotune.measure.case import Case
+from tiletune.kernels.gemm import dispatch
 from tiletune.kernels.gemm.tunable import GROUPED_GEMM
 
 SPLITS = [1, 2, 3, 4, 5, 8]
@@ -110,6 +111,15 @@ def test_awkward_sizes_and_strides(device, path):
     assert_equal(out, expected(a, b, offs))
 
 
+@every_path
+def test_awkward_columns_beside_a_sliced_output_are_left_alone(device, config):
+    a, b, offs = operands([70, 3], 68, 104, device)
+    whole = torch.full((73, 128), 7.0, device=device, dtype=a.dtype)
+    tiletune.grouped_gemm(a, b, offs, out=whole[:, :68], config=config)
+    assert_equal(whole[:, :68], expected(a, b, offs))
+    assert (whole[:, 68:] == 7).all()
+
+
 @pytest.mark.parametrize(("ms", "n", "k"), [([0, 0], 8, 8), ([3, 2], 0, 8), ([3, 2], 8, 0), ([1], 1, 1)])
 def test_awkward_empty_tensors(device, ms, n, k):
     a, b, offs = operands(ms, n, k, device)
@@ -125,6 +135,16 @@ def test_awkward_offsets_that_fall_or_pass_the_end_stay_in_bounds(device, config
         offs = torch.tensor(ends, dtype=torch.int32, device=device)
         tiletune.grouped_gemm(a, b, offs, out=whole[40:80], config=config)
         assert (whole[:40] == 7).all() and (whole[80:] == 7).all()
+
+
+@pytest.mark.parametrize("split", [1, 2])
+def test_awkward_one_wave_with_any_number_of_idle_programs(device, monkeypatch, split):
+    monkeypatch.setattr(dispatch, "multiprocessors", lambda _: 132)
+    config = PATHS["swapped"] | {"split_k": split}
+    for ms in ([17, 17, 1, 14], [16, 16, 16, 1], [0, 49, 0, 0], [0, 0, 5, 0], [0, 0, 0, 0]):
+        a, b, offs = operands(ms, 136, 88, device, spare_rows=49 - sum(ms))
+        out = torch.full((49, 136), torch.nan, device=device, dtype=a.dtype)
+        assert_equal(tiletune.grouped_gemm(a, b, offs, out=out, config=config), expected(a, b, offs))
 
 
 def test_a_nan_in_one_group_stays_there(device):

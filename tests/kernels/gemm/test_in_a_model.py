@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tiletune
@@ -60,6 +61,15 @@ def test_a_gradient_is_never_lost(device, index):
         layer(*args)
     with pytest.raises(RuntimeError, match="requires a gradient"):
         layer(*args)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tangent_is_never_lost_even_after_the_same_call_without_one(device):
+    a, b, offs, _, _ = arguments(device)
+    with forward_ad.dual_level(), torch.no_grad():
+        assert_equal(tiletune.grouped_gemm(a, b, offs), expected(a, b, offs))
+        with pytest.raises(tiletune.InputError, match="a has a tangent"):
+            tiletune.grouped_gemm(forward_ad.make_dual(a, a), b, offs)
 
 
 @pytest.mark.parametrize(
