@@ -60,7 +60,7 @@ class _FirstLaunch:
             return self._launch_untuned(winner)
         if len(call.configs) == 1:
             return self._settle_on(self.configs[0])
-        if winner and self.history.covers(self.configs):
+        if winner and (self.history.covers(self.configs) or self.history.came_alone(winner)):
             # An argument that is not in the key can make the stored winner unfit for this program.
             with contextlib.suppress(*_UNFIT):
                 return self._settle_on(winner)

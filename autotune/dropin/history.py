@@ -15,6 +15,7 @@ PARDON_AFTER = timedelta(days=1)
 class History:
     def __init__(self, trials: Sequence[Trial]) -> None:
         self._latest = {trial.config: trial for trial in trials}
+        self._screened = {trial.config for trial in trials if trial.phase is Phase.SCREEN}
 
     def blame(self, suspects: Sequence[Suspect]) -> list[Trial]:
         """Many compile at once, so without a signal none of them is blamed."""
@@ -51,6 +52,10 @@ class History:
             and (self._latest[config].status is not Status.CRASHED or self.is_barred(config))
             for config in configs
         )
+
+    def came_alone(self, winner: Config) -> bool:
+        """Whether it came in an export of winners, which leaves behind the trials that it beat."""
+        return winner not in self._screened
 
     def has_failed(self, config: Config) -> bool:
         return config in self._latest and not self._latest[config].ok

@@ -1,6 +1,7 @@
 """The database as a running program may use it: whatever goes wrong there costs one warning."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,8 @@ from tiletune.autotune.declare.runtime import describe, environment
 from tiletune.autotune.declare.version import code_version
 from tiletune.autotune.dropin.invocation import Invocation
 from tiletune.autotune.dropin.naming import DTYPES_FIELD, kernel_name, name_configs, schema_of, shape_of
-from tiletune.autotune.store.location import MissingStoreError, default_path, locate
+from tiletune.autotune.exchange.document import read_file
+from tiletune.autotune.store.location import MissingStoreError, default_path, is_export, locate
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.errors import TiletuneError
 from tiletune.autotune.values.mappings import digest
@@ -23,6 +25,13 @@ _WAIT_S = 5.0
 # Databases that failed, by their setting. A server that does not answer must not be waited for at each key.
 _unreadable: set[str | None] = set()
 _unwritable: set[str | None] = set()
+
+
+@functools.cache
+def _exported(source: str) -> dict[Study, Sequence[Trial]]:
+    """Read once, however many keys a program meets."""
+    snapshot = read_file(locate(source).path or source)
+    return {record.study: record.trials for record in snapshot.studies}
 
 
 class Ledger:
@@ -45,12 +54,11 @@ class Ledger:
     def trials(self) -> list[Trial]:
         """Oldest first."""
         if self._source not in _unreadable:
-            with (
-                self._forgiving(_unreadable),
-                contextlib.suppress(MissingStoreError),
-                self._open(True) as store,
-            ):
-                return store.study_trials(self.study)
+            with self._forgiving(_unreadable), contextlib.suppress(MissingStoreError):
+                if self._source and is_export(self._source):
+                    return list(_exported(self._source).get(self.study, ()))
+                with self._open(True) as store:
+                    return store.study_trials(self.study)
         return []
 
     def record(self, trials: Sequence[Trial]) -> None:

@@ -10,6 +10,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import tiletune
 from support.cli import tiletune_json
 from support.dropin import latest, statuses, trial_count, winner
+from tiletune.autotune.exchange.document import read_file
+from tiletune.autotune.exchange.writing import Format, export
+from tiletune.autotune.store.store import Store
 
 N = 300
 
@@ -80,6 +83,29 @@ def test_a_stored_winner_is_launched_once_and_nothing_else(x):
     launches = []
     added(tuned(hook=lambda args: launches.append(args["BLOCK"])), x)
     assert launches == [first.best_config.kwargs["BLOCK"]]
+
+
+@pytest.mark.parametrize("everything", [False, True])
+@pytest.mark.parametrize("imported", [False, True])
+def test_an_exported_winner_is_launched_with_no_tuning(x, db, monkeypatch, caplog, everything, imported):
+    added(first := tuned(), x)
+    with Store.open(db) as store:
+        export(
+            store.snapshot(everything=everything),
+            str(source := db.with_name("a.json")),
+            Format.JSON,
+            everything,
+        )
+    if imported:
+        snapshot, source = read_file(source), db.with_name("other.db")
+        with Store.open(source) as store:
+            store.merge(snapshot)
+    monkeypatch.setenv("TILETUNE_DB", str(source))
+    launches = []
+    assert torch.equal(added(tuned(hook=lambda args: launches.append(args["BLOCK"])), x), x)
+    assert (launches, caplog.text) == ([first.best_config.kwargs["BLOCK"]], "")
+    assert torch.equal(added(tuned(), x[:99]), x[:99])
+    assert ("will not be kept" in caplog.text) == (not imported)
 
 
 def test_a_new_key_dtype_or_configuration_is_tuned_but_a_removed_loser_is_not(x, db):
