@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import TextIO
@@ -12,6 +12,7 @@ from typing import TextIO
 from tiletune.autotune.exchange import document, spreadsheet, t4
 from tiletune.autotune.store.location import is_database
 from tiletune.autotune.store.stored import Snapshot
+from tiletune.autotune.suites.read import read_suite
 from tiletune.autotune.values.errors import InputError
 
 STANDARD_OUTPUT = "-"
@@ -42,6 +43,18 @@ def export(snapshot: Snapshot, destination: str, form: Format, everything: bool)
     return len(rows)
 
 
+def _input_kind(path: Path) -> str | None:
+    """Other commands take these files where `export` takes its output, so the slip is easy."""
+    if is_database(path):
+        return "a database"
+    if path.suffix == ".py" and path.exists():
+        return "Python source"
+    with suppress(InputError):
+        if "kernel_version" not in read_suite(path)[0].fields:  # our own CSV has that column
+            return "a suite"
+    return None
+
+
 @contextmanager
 def _replacing(destination: str) -> Iterator[TextIO]:
     """A reader sees the old file or the new one, and a failure leaves the old."""
@@ -54,8 +67,8 @@ def _replacing(destination: str) -> Iterator[TextIO]:
             yield file
         return
     path = path.resolve()
-    if is_database(path):
-        raise InputError(f"{destination} is a database, which the export would overwrite: name another file")
+    if kind := _input_kind(path):
+        raise InputError(f"{destination} is {kind}, which the export would overwrite: name another file")
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("w", encoding="utf-8", newline="") as file:

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import time
 from pathlib import Path
 from typing import BinaryIO
@@ -14,6 +15,7 @@ from tiletune.autotune.values.errors import TiletuneError
 # The longest suite that `tiletune tune` reads.
 MAX_SHAPES = 10_000
 _LOCK_WAIT_S = 1.0
+_STARTS_A_SUITE = re.compile(rb"(\xef\xbb\xbf)?\s*(\{.*\}\s*)?")
 
 
 class RecordingError(TiletuneError):
@@ -56,6 +58,8 @@ class Recorder:
         file.seek(self._read_to)
         line = b"\n"
         for line in file:
+            if self._rows <= {hash(b"")} and not _STARTS_A_SUITE.fullmatch(line):
+                raise RecordingError(f"{self.path} is not a suite in JSON Lines, and adding would spoil it")
             self._rows.add(hash(line.strip()))
             self._read_to += len(line) if line.endswith(b"\n") else 0
         return not line.endswith(b"\n")

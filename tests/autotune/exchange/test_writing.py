@@ -67,6 +67,28 @@ def test_an_export_never_overwrites_a_database(tuned):
     assert len(tuned.trials().items) == 9
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "kind"),
+    [
+        ("my.py", "import torch\n", "Python source"),
+        ("shapes.csv", "kernel;m;n;k\ngemm;1;2;3\n", "a suite"),
+        ("shapes.jsonl", '{"kernel": "my.py:scale", "n": 5}\n', "a suite"),
+    ],
+)
+def test_nor_a_kernels_file_or_a_suite(tuned, tmp_path, name, text, kind):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=f"is {kind}"):
+        written(tuned, tmp_path / name, Format.CSV)
+    assert (tmp_path / name).read_text() == text
+
+
+@pytest.mark.parametrize("form", Format)
+@pytest.mark.parametrize("everything", [False, True])
+def test_it_replaces_an_earlier_export(tuned, tmp_path, form, everything):
+    written(tuned, tmp_path / "a", form, everything)
+    assert written(tuned, tmp_path / "a", Format.JSON).startswith('{"format": "tiletune"')
+
+
 def test_a_write_that_fails_leaves_the_old_file_and_no_other(tuned, tmp_path, monkeypatch):
     def run_out(rows, file):
         file.write("half")

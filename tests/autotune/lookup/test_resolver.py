@@ -245,6 +245,17 @@ def test_record_adds_to_a_suite_until_it_is_as_long_as_tune_can_read(tmp_path, m
     assert [entry.fields["n"] for entry in read.read_suite(suite)] == [7, 1, 2]
 
 
+@pytest.mark.parametrize(
+    "text", ["kernel,n\nmy.py:scale,5\n", "\r\nkernel;n\r\n", '{\n  "hidden_size": 8\n}\n']
+)
+def test_record_leaves_a_file_of_another_kind_as_it_is(tmp_path, monkeypatch, text):
+    monkeypatch.setenv("TILETUNE_RECORD", str(file := tmp_path / "mine"))
+    file.write_bytes(text.encode())
+    with pytest.warns(RuntimeWarning, match="not a suite in JSON Lines"):
+        assert blocks(1, 2) == [16, 16]
+    assert file.read_bytes() == text.encode()
+
+
 def test_what_cannot_be_recorded_costs_one_warning(tmp_path, monkeypatch):
     monkeypatch.setenv("TILETUNE_RECORD", str(tmp_path / "no such folder" / "seen.jsonl"))
     with pytest.warns(RuntimeWarning) as warned:
