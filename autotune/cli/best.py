@@ -2,15 +2,15 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
 from tiletune.autotune.cli.options import AsJson, Fields, Kernel, pairs
 from tiletune.autotune.cli.output import brief, in_order, notice, print_json, print_line
-from tiletune.autotune.lookup import machine, sources
+from tiletune.autotune.lookup import machine, shipped, sources
 from tiletune.autotune.lookup.library import Library
-from tiletune.autotune.lookup.targets import stored_name
+from tiletune.autotune.lookup.targets import is_elsewhere, stored_name
 from tiletune.autotune.values.answer import Answer
 from tiletune.autotune.values.catalog import installed_targets
 from tiletune.autotune.values.errors import InputError, unknown
@@ -50,8 +50,12 @@ def command(
     name = _name(kernel, library)
     answer = library.answer(name, raw, device, triton) if name else None
     if name is None or answer is None:
-        others = [other for other in library.devices(name or "") if other != device]
-        _no_answer([kernel, *(fields or ())], device, others, as_json)
+        _explain_absence(library, name, [kernel, *(fields or ())], device)
+        if as_json:
+            print_json(None)
+        raise typer.Exit(1)
+    if is_elsewhere(kernel, library.schema(name)):
+        notice(f"this is the answer for {name} as last tuned, from {library.schema(name).target}")
     if as_json:
         print_json(answer.to_json())
     else:
@@ -70,15 +74,15 @@ def _name(reference: str, library: Library) -> str | None:
     return None
 
 
-def _no_answer(words: list[str], device: str, other_devices: list[str], as_json: bool) -> NoReturn:
-    notice(
-        f"nothing is stored for this shape on {device}; to tune it, run: tiletune tune {shlex.join(words)}"
-    )
-    if other_devices:
-        notice(f"the kernel has records on {', '.join(other_devices)}: name one with --device")
-    if as_json:
-        print_json(None)
-    raise typer.Exit(1)
+def _explain_absence(library: Library, name: str | None, words: list[str], device: str) -> None:
+    if name != words[0] or name in installed_targets() or library.schema(name).target:
+        advice = f"to tune it, run: tiletune tune {shlex.join(words)}"
+    else:
+        advice = "tune it as file.py:name or, under triton_autotune, by running its program"
+    notice(f"nothing is stored for this shape on {device}; {advice}")
+    with_shipped = shipped.load().shelves.get(name or "", {}) if shipped.is_wanted() else {}
+    if others := sorted({*library.devices(name or ""), *with_shipped} - {device}):
+        notice(f"the kernel has records on {', '.join(others)}: name one with --device")
 
 
 def _show(answer: Answer, schema: Schema) -> None:

@@ -13,7 +13,7 @@ from tiletune.autotune.cli.options import pairs
 from tiletune.autotune.cli.output import errors, notice, print_json
 from tiletune.autotune.cli.selection import select
 from tiletune.autotune.exchange.browsing import stored_schemas
-from tiletune.autotune.lookup.targets import stored_target
+from tiletune.autotune.lookup.targets import is_elsewhere, stored_target
 from tiletune.autotune.store.location import MissingStoreError
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.suites.entry import Entry
@@ -63,6 +63,18 @@ def requests_of(rig: Rig, entries: Sequence[Entry]) -> list[Request]:
         except InputError as error:
             raise InputError(f"{entry.place}: {error}" if entry.place else str(error)) from None
     return requests
+
+
+def note_namesakes(store: Store, requests: Sequence[Request]) -> None:
+    """The default database is shared by all of a user's projects, and a kernel is known by its name alone."""
+    stored = store.kernels()
+    for name, kernel in {request.kernel.schema.name: request.kernel for request in requests}.items():
+        known = stored.get(name)
+        if known and known.version != kernel.version and is_elsewhere(kernel.schema.target, known.schema):
+            notice(
+                f"{name} was last tuned from {known.schema.target}, whose winners now count as stale. "
+                "If these are two kernels, give one a name="
+            )
 
 
 def open_results(db: str | None, as_json: bool, kernel: str | None = None) -> Store:

@@ -32,9 +32,10 @@ def command(
             runs = Runs(store)
             found = runs.page(state, limit=limit).items if run_id is None else [_one(runs, run_id, cancel)]
             workers = runs.workers()
-    except MissingStoreError:
+    except MissingStoreError as error:
         if run_id is not None:
             raise
+        notice(str(error))
         found, workers = [], []
     if as_json and run_id is not None:
         print_json(report.whole(found[0], workers))

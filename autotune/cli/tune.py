@@ -51,7 +51,13 @@ def command(
 ) -> None:
     """Check and time configurations, and store the fastest that is right."""
     with Rig(timeout) as rig:  # first, so that torch is imported while we import the rest
-        from tiletune.autotune.cli.running import announce, entries_of, recorded_run, requests_of
+        from tiletune.autotune.cli.running import (
+            announce,
+            entries_of,
+            note_namesakes,
+            recorded_run,
+            requests_of,
+        )
         from tiletune.autotune.search.strategies import STRATEGIES
         from tiletune.autotune.store.store import Store
         from tiletune.autotune.suites.models import model_suite
@@ -61,7 +67,9 @@ def command(
         if strategy not in STRATEGIES:
             raise unknown("strategy", strategy, STRATEGIES)
         if model and (kernel or suite):
-            raise InputError("--model makes its own suite: give it without KERNEL and --suite")
+            raise InputError(
+                "--model makes its own suite: give it without KERNEL and --suite, and write --tokens as 1,32"
+            )
         if not model and (tokens, tp, ep) != (_TOKENS, 1, 1):
             raise InputError("--tokens, --tp and --ep go with --model")
         counts = Field("--tokens", "ints", minimum=1).parse(tokens)
@@ -81,6 +89,7 @@ def command(
         with Store.open(db) as store:
             requests = requests_of(rig, entries)
             options.check(requests)
+            note_namesakes(store, requests)
             what = {"kernel": kernel, "suite": suite or model, "budget": budget, "strategy": strategy}
             if not ray:
                 announce(rig)
@@ -129,15 +138,17 @@ def _show(results: Sequence["Result"], elapsed_s: float) -> None:
 def _explain_failures(result: "Result") -> None:
     """Every reason where nothing passed. Otherwise only faults: a configuration that does not fit is none."""
     groups: defaultdict[tuple[str, str], list[Trial]] = defaultdict(list)
+    all_failed = result.best is None or len(result.failures) >= result.measured + result.reused
     for trial in result.failures:
-        if result.best is None or trial.status != "unfit":
+        if all_failed or trial.status != "unfit":
             groups[trial.status, re.sub(r"-?\d[\d.e+-]*", "#", trial.detail)].append(trial)
     if groups:
-        outcome = "some configurations failed" if result.best else "no configuration passed"
-        notice(f"{label_of(result.request)}: {outcome}")
+        outcome = "no configuration passed" if all_failed else "some configurations failed"
+        stays = "; the stored winner stays" if all_failed and result.best else ""
+        notice(f"{label_of(result.request)}: {outcome}{stays}")
     for trials in sorted(groups.values(), key=len, reverse=True)[:_REASONS_SHOWN]:
         notice(f"  {len(trials)} {trials[0].status}, such as {trials[0].config}: {trials[0].detail}")
     if len(groups) > _REASONS_SHOWN:
         notice(f"  and {len(groups) - _REASONS_SHOWN} more reasons: see `tiletune trials`")
-    if result.best is None and result.reused:
+    if all_failed and result.reused:
         notice("  Stored failures were reused. If the machine was at fault, give --retry-failed.")

@@ -22,6 +22,12 @@ def stored_name(reference: str, schemas: Mapping[str, Schema]) -> str | None:
     return function if function in schemas else None
 
 
+def is_elsewhere(reference: str, schema: Schema) -> bool:
+    """Whether both say where the kernel is declared, and differ."""
+    places = [target.rpartition(":")[0] for target in (reference, schema.target)]
+    return all(places) and not _same_module(*places)
+
+
 def stored_target(schema: Schema) -> str:
     if not schema.target:
         raise InputError(

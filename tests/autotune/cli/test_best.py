@@ -45,6 +45,16 @@ def test_with_no_answer_it_says_what_to_run_and_which_devices_have_records(db):
     assert json.loads(done.stdout) is None
 
 
+def test_a_short_device_name_is_answered_with_the_full_one_of_the_shipped_winners(db):
+    words = ["best", "grouped_gemm", "groups=2", "m=398", "n=768", "k=4096", "--device", "H100"]
+    assert f"records on {H100.name}" in tiletune(*words, "--db", db, status=1).stderr
+
+
+def test_it_recommends_no_command_for_a_kernel_that_has_no_file(db):
+    done = tiletune("best", "double", "n=5000", "--db", db.parent / "winners.json", status=1)
+    assert "tiletune tune" not in done.stderr and "file.py:name" in done.stderr
+
+
 def test_it_creates_no_database(tmp_path):
     tiletune("best", "fast_divmod", "n=5", "--device", "none such", status=1, XDG_DATA_HOME=tmp_path)
     tiletune("best", "package.module:never_tuned", "n=5", "--db", tmp_path / "new.db", status=1)

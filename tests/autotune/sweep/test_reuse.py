@@ -21,6 +21,26 @@ def test_a_second_run_stores_nothing_and_failures_are_kept_too(desk):
     assert desk.trials("scale") == trials
 
 
+def test_the_reason_is_given_where_all_that_was_asked_for_fails_beside_a_stored_winner(desk):
+    desk.run("tune", desk.scale, "n=100", "--budget", 1)
+    said = desk.run("tune", desk.scale, "n=100", "--set", "block=100").stderr
+    assert "the stored winner stays" in said and "power of 2" in said
+
+
+def test_another_files_kernel_of_the_same_name_is_pointed_out_but_a_copy_is_not(desk):
+    said = []
+    for name, text in [
+        ("my", SCALE),
+        ("copied", SCALE),
+        ("other", SCALE.replace("PASSES = 1.0", "PASSES = 2.0")),
+    ]:
+        (desk.folder / f"{name}.py").write_text(text)
+        said.append(desk.run("tune", f"{desk.folder / name}.py:scale", "n=100", "--budget", 1).stderr)
+    assert ["give one a name=" in text for text in said] == [False, False, True]
+    assert "copied.py:scale" in said[2]
+    assert "other.py:scale" in desk.run("best", desk.scale, "n=100").stderr
+
+
 def test_the_budget_counts_stored_configurations(desk):
     assert [counts(desk, "--budget", budget) for budget in (1, 2, 2, 9)] == [(1, 0), (1, 1), (0, 2), (1, 2)]
 
