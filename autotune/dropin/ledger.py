@@ -13,7 +13,6 @@ from tiletune.autotune.declare.runtime import describe, environment
 from tiletune.autotune.declare.version import code_version
 from tiletune.autotune.dropin.invocation import Invocation
 from tiletune.autotune.dropin.naming import DTYPES_FIELD, kernel_name, name_configs, schema_of, shape_of
-from tiletune.autotune.exchange.document import read_file
 from tiletune.autotune.store.location import MissingStoreError, default_path, is_export, locate
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.errors import TiletuneError
@@ -30,6 +29,9 @@ _unwritable: set[str | None] = set()
 @functools.cache
 def _exported(source: str) -> dict[Study, Sequence[Trial]]:
     """Read once, however many keys a program meets."""
+    # It brings pydantic, which a program that reads a database need not wait for.
+    from tiletune.autotune.exchange.document import read_file
+
     snapshot = read_file(locate(source).path or source)
     return {record.study: record.trials for record in snapshot.studies}
 
