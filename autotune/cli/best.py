@@ -8,7 +8,7 @@ import typer
 
 from tiletune.autotune.cli.options import AsJson, Fields, Kernel, pairs
 from tiletune.autotune.cli.output import brief, in_order, notice, print_json, print_line
-from tiletune.autotune.lookup import machine, shipped, sources
+from tiletune.autotune.lookup import machine, sources
 from tiletune.autotune.lookup.library import Library
 from tiletune.autotune.lookup.targets import is_elsewhere, stored_name
 from tiletune.autotune.values.answer import Answer
@@ -80,8 +80,7 @@ def _explain_absence(library: Library, name: str | None, words: list[str], devic
     else:
         advice = "tune it as file.py:name or, under triton_autotune, by running its program"
     notice(f"nothing is stored for this shape on {device}; {advice}")
-    with_shipped = shipped.load().shelves.get(name or "", {}) if shipped.is_wanted() else {}
-    if others := sorted({*library.devices(name or ""), *with_shipped} - {device}):
+    if name and (others := sorted({*library.devices(name), *library.shipped_devices(name)} - {device})):
         notice(f"the kernel has records on {', '.join(others)}: name one with --device")
 
 

@@ -73,6 +73,9 @@ class Library:
         with self._lock:
             return sorted(self._index.shelves.get(kernel, ()))
 
+    def shipped_devices(self, kernel: str) -> list[str]:
+        return sorted(self._shipped_shelves(kernel))
+
     def answer(
         self, kernel: str, raw_fields: Mapping[str, Any], device: str | None = None, triton: str | None = None
     ) -> Answer | None:
@@ -137,9 +140,12 @@ class Library:
         stored = self._index.kernels.get(kernel)
         return stored.version if stored else None
 
+    def _shipped_shelves(self, kernel: str) -> Mapping[str, Shelf]:
+        """By device. They are read only for a kernel that may have some."""
+        return shipped.load().shelves.get(kernel, {}) if self._ships and kernel in builtin_schemas() else {}
+
     def _matcher(self, schema: Schema, device: str, present: Present, exact_only: bool = False) -> Matcher:
         def shipped_shelf() -> Shelf | None:
-            may_have = self._ships and device != INTERPRETER and schema.name in builtin_schemas()
-            return shipped.load().shelf(schema.name, device) if may_have else None
+            return None if device == INTERPRETER else self._shipped_shelves(schema.name).get(device)
 
         return Matcher(schema, present, self._index.shelf(schema.name, device), shipped_shelf, exact_only)
