@@ -6,16 +6,14 @@ It tunes what the database lacks, and then times a shape's three winners in the 
 """
 
 import argparse
-import json
 import statistics
-import subprocess
-import sys
-import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from tuning import tune
 
 from tiletune.autotune.declare.runtime import INTERPRETING
 from tiletune.autotune.measure.case import Case
@@ -27,13 +25,6 @@ from tiletune.kernels.gemm.tunable import GROUPED_GEMM
 BASE = "bf16 nt"
 FORMS = {BASE: {}, "f16": {"dtype": "f16"}, "nn": {"layout": "nn"}}
 DEVICE = torch.device("cpu" if INTERPRETING else "cuda")
-
-
-def tune(rows: list[dict[str, Any]], db: Path) -> list[dict[str, Any]]:
-    with tempfile.TemporaryDirectory() as folder:
-        (suite := Path(folder) / "suite.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        command = [sys.executable, "-m", "tiletune", "tune", "--suite", str(suite), "--db", str(db), "--json"]
-        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["results"]
 
 
 def race(stopwatch: Stopwatch, tuned: dict[str, dict[str, Any]]) -> dict[str, float]:
@@ -62,15 +53,18 @@ def main() -> None:
     parser.add_argument("database", type=Path)
     parser.add_argument("--suite", default="moe", help="grouped GEMMs in bf16 and layout nt")
     given = parser.parse_args()
-    shapes = [{"kernel": e.kernel, "name": e.name, **e.fields} for e in read_suite(given.suite)]
-    results = tune([shape | change for change in FORMS.values() for shape in shapes], given.database)
+    shapes = read_suite(given.suite)
+    suite = [
+        replace(shape, fields={**shape.fields, **change}) for change in FORMS.values() for shape in shapes
+    ]
+    results = tune(suite, given.database)["results"]
     stopwatch = Stopwatch(DEVICE)
     ratios: dict[str, dict[str, float]] = {form: {} for form in FORMS if form != BASE}
     for i, shape in enumerate(shapes):
         latencies = race(stopwatch, dict(zip(FORMS, results[i :: len(shapes)], strict=True)))
-        print(f"{shape['name']}: {', '.join(f'{form} {us:.1f} µs' for form, us in latencies.items())}")
+        print(f"{shape.name}: {', '.join(f'{form} {us:.1f} µs' for form, us in latencies.items())}")
         for form in ratios:
-            ratios[form][shape["name"]] = latencies[form] / latencies[BASE]
+            ratios[form][shape.name] = latencies[form] / latencies[BASE]
     for form, each in ratios.items():
         worst, mean = max(each, key=each.__getitem__), statistics.geometric_mean(each.values())
         print(f"{form} takes {mean:.3f}× as long as {BASE}, and {each[worst]:.3f}× on {worst}")

@@ -7,24 +7,17 @@ first. The sweep works on a copy, and its finals time the pick beside its own fa
 """
 
 import argparse
-import json
 import sqlite3
-import subprocess
-import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+
+from tuning import tune
 
 from tiletune.autotune.store.store import Store
-from tiletune.autotune.suites.read import read_suite, to_json_lines
+from tiletune.autotune.suites.read import read_suite
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Phase
-
-
-def tune(suite: Path, db: Path, *options: str) -> dict[str, Any]:
-    command = [sys.executable, "-m", "tiletune", "tune", "--suite", str(suite), "--db", str(db), "--json"]
-    return json.loads(subprocess.run([*command, *options], stdout=subprocess.PIPE, check=True).stdout)
 
 
 def main() -> None:
@@ -32,9 +25,9 @@ def main() -> None:
     parser.add_argument("database", type=Path)
     parser.add_argument("names", nargs="+")
     given, widening = parser.parse_known_args()
+    suite = [entry for entry in read_suite("moe") if entry.name in given.names]
     with tempfile.TemporaryDirectory() as folder:
-        suite, copy = Path(folder) / "suite.jsonl", Path(folder) / "copy.db"
-        suite.write_text(to_json_lines([entry for entry in read_suite("moe") if entry.name in given.names]))
+        copy = Path(folder) / "copy.db"
         guided = tune(suite, given.database)
         with closing(sqlite3.connect(given.database)) as source, closing(sqlite3.connect(copy)) as target:
             source.backup(target)
