@@ -13,6 +13,7 @@ from tiletune.kernels.gemm.arguments import Call
 from tiletune.kernels.gemm.descriptors import Descriptor, NoDescriptor, can_describe, has_tma
 from tiletune.kernels.gemm.device.counter import COUNT_BITS
 from tiletune.kernels.gemm.device.grouped import grouped_kernel
+from tiletune.kernels.gemm.device.prefetch import LINE_BYTES
 from tiletune.kernels.gemm.device.rowwise import rowwise_kernel
 from tiletune.kernels.gemm.device.specialised.kernel import STAGING_BYTES, specialised_kernel
 from tiletune.kernels.gemm.schema import SPECIALISED
@@ -26,7 +27,10 @@ from tiletune.kernels.gemm.variants import (
 )
 
 _MOST_SPECIALISED_GROUPS = 512  # the loader warp holds the offsets in its few registers
-_MOST_PREFETCHED_BYTES = 5 << 20  # more gets in the way of the loads themselves
+_MOST_PREFETCHED_BYTES = 2_400_000  # what memory delivers in one wait; more delays the loads themselves
+# An H100 gives a grid's first programs to the multiprocessors left over from its clusters, and runs of the
+# rest to those clusters. Where there is room, tiles keep to the runs, whose programs share their reads.
+_IDLE_PROGRAMS = 8
 _MOST_GRID_SIDE = 65_535  # but for the first
 _ROWWISE_REGISTERS = 128  # with no limit given, ptxas saves registers by waiting for each load in turn
 
@@ -43,8 +47,9 @@ class Kernel:
         self.row_tiles = min(m, (m + call.groups * (v.block_m - 1)) // v.block_m)
         self.tiles = self.row_tiles * triton.cdiv(n, v.block_n)
         self.options = {"num_warps": knobs["num_warps"], "num_stages": knobs["num_stages"]}
+        self.grid: tuple[int, int, int]
         self.pointer: Callable[[Any], Any] = lambda tensor: tensor
-        self.descriptors: Sequence[Any] = ()
+        self.descriptors: Sequence[Any] = ()  # in the order of the kernel's arguments
         own = self.prepare(call, knobs)
         bias = None if call.bias is None else call.bias if call.offs is not None else call.bias[None]
         self.fixed = (
@@ -57,18 +62,19 @@ class Kernel:
 
     def prepare(self, call: Call, knobs: Mapping[str, Any]) -> tuple[int, ...]:
         """Sets the descriptors and the grid. Returns the arguments that only this kernel has."""
-        self.variant = v = self.variant._replace(prefetch=_prefetches(call))
+        prefetched_k = _prefetched_k(call)
+        self.variant = v = self.variant._replace(prefetch=prefetched_k > 0)
         weights = _weights(call)
         a_fits, b_fits = _takes_tma(call) if knobs["tma"] else (False, False)
         self.descriptors = (
-            Descriptor(call.a, v.a_unit, (v.block_m, v.block_k), False) if a_fits else NoDescriptor(),
             Descriptor(weights, v.b_unit, (v.block_k, v.block_n), False) if b_fits else NoDescriptor(),
+            Descriptor(call.a, v.a_unit, (v.block_m, v.block_k), False) if a_fits else NoDescriptor(),
         )
         tiling = self.lay_out_tiles(call, knobs)
-        # An H100 scatters a grid's first programs, and gives its clusters of multiprocessors runs of the
-        # rest. One wave is faster with its tiles in those runs; with more waves, idling first only delays.
-        idle_first = int(self.grid[0] <= multiprocessors(call.a.device))
-        return *tiling, idle_first, *call.a.stride(), *weights.stride()
+        spare = multiprocessors(call.a.device) - self.grid[0]
+        idle = _IDLE_PROGRAMS if v.groups and v.schedule == "tiled" and spare >= _IDLE_PROGRAMS else 0
+        self.grid = self.grid[0] + idle, 1, 1
+        return *tiling, idle, prefetched_k, *call.a.stride(), *weights.stride()
 
     def lay_out_tiles(self, call: Call, knobs: Mapping[str, Any]) -> tuple[int, ...]:
         programs = self.tiles * self.split_k
@@ -88,11 +94,11 @@ class Kernel:
         ]
 
     def arguments(self, call: Call, out: torch.Tensor) -> tuple[Any, ...]:
-        (a_tma, b_tma), pointer, programs = self.descriptors, self.pointer, self.grid[0]
+        (b_tma, a_tma), pointer, programs = self.descriptors, self.pointer, self.grid[0]
         a, b, offs = pointer(call.a), pointer(call.b), None if call.offs is None else pointer(call.offs)
         epilogue = epilogue_arguments(call, pointer(out), pointer)
         scratch = split_scratch(out, min(self.tiles, programs), programs, self.variant)
-        return a, b, *epilogue, offs, *a_tma[a], *b_tma[b], *scratch, *self.fixed
+        return *b_tma[b], *a_tma[a], a, b, *epilogue, offs, *scratch, *self.fixed
 
 
 class SpecialisedKernel(Kernel):
@@ -152,13 +158,14 @@ def _takes_tma(call: Call) -> tuple[bool, bool]:
     return can_describe(call.a, a_unit) and (a_unit == 1 or call.offs is None), can_describe(weights, b_unit)
 
 
-def _prefetches(call: Call) -> bool:
+def _prefetched_k(call: Call) -> int:
     """With fewer rows than groups, most of B would be fetched for nothing."""
-    device, a, b = describe(call.a.device), call.a, call.b
-    if call.offs is None or a.shape[0] < call.groups or a.nbytes + b.nbytes > _MOST_PREFETCHED_BYTES:
-        return False
-    dense = all((t.is_contiguous() or t.mT.is_contiguous()) and t.data_ptr() % 16 == 0 for t in (a, b))
-    return dense and has_tma(device) and not device.simulated
+    device, (m, k), n = describe(call.a.device), call.a.shape, call.b.shape[-1]
+    dense = all(t.is_contiguous() or t.mT.is_contiguous() for t in (call.a, call.b))
+    if call.offs is None or m < call.groups or not dense or not has_tma(device) or device.simulated:
+        return 0
+    lines = _MOST_PREFETCHED_BYTES // LINE_BYTES.value // (m + call.groups * n)
+    return min(k, lines * LINE_BYTES.value // call.a.itemsize)
 
 
 def _specialises(call: Call) -> bool:

@@ -3,14 +3,14 @@
 out[rows of g] = epilogue(a[rows of g] @ b[g]). A dense GEMM is one group, and has no `offs`. An operand
 is read through its TMA descriptor where it has one. `partials` and `counters` are scratch for split-K, and
 need no clearing. `row_tiles` is the most that any offsets can make; the grid covers that, or is persistent.
-With `idle_first` = 1, a tiled grid's programs that get no tile are its first ones, not its last.
-A persistent grid splits only the tiles of its last, part-filled wave.
+The first `idle` programs of a tiled grid get no tile. A persistent grid splits only the tiles of its last,
+part-filled wave.
 """
 
 import triton
 import triton.language as tl
 
-from tiletune.kernels.gemm.device.prefetch import prefetch
+from tiletune.kernels.gemm.device.prefetch import prefetch_descriptor, prefetch_start
 from tiletune.kernels.gemm.device.tile import compute_tile, zero_rest
 from tiletune.kernels.gemm.device.tiles import (
     count_row_tiles,
@@ -26,6 +26,8 @@ from tiletune.kernels.gemm.device.variant import UNSPECIALISED, Variant
 
 @triton.jit(do_not_specialize=UNSPECIALISED, do_not_specialize_on_alignment=("offs", "alpha", "beta"))
 def grouped_kernel(
+    b_tma: tl.tensor_descriptor,
+    a_tma: tl.tensor_descriptor,
     a: tl.tensor,
     b: tl.tensor,
     out: tl.tensor,
@@ -34,8 +36,6 @@ def grouped_kernel(
     alpha: tl.tensor,
     beta: tl.tensor,
     offs: tl.tensor,
-    a_tma: tl.tensor_descriptor,
-    b_tma: tl.tensor_descriptor,
     partials: tl.tensor,
     counters: tl.tensor,
     m: tl.tensor,
@@ -45,7 +45,8 @@ def grouped_kernel(
     row_tiles: tl.tensor,
     band: tl.tensor,
     split_k: tl.tensor,
-    idle_first: tl.tensor,
+    idle: tl.tensor,
+    prefetched_k: tl.tensor,
     a_0: tl.tensor,
     a_1: tl.tensor,
     b_0: tl.tensor,
@@ -69,18 +70,16 @@ def grouped_kernel(
         (alpha, alpha_0),
         (beta, beta_0),
     )
-    table, skipped = None, 0
+    table = None
     if V.groups > 0:
         last = tl.load(offs + (groups - 1) * offs_0)
         if V.prefetch:
-            prefetch(b, groups * n * k)
-            prefetch(a, m * k)
-            tl.debug_barrier()  # or ptxas puts both after the wait for the offsets
+            _prefetch_descriptors(b_tma, a_tma)
+            prefetch_start(b, groups, n, k, prefetched_k, tl.program_id(0), V.b_unit == 0)
+            prefetch_start(a, 1, m, k, prefetched_k, tl.num_programs(0) - 1 - tl.program_id(0), V.a_unit == 1)
+            tl.debug_barrier()  # or ptxas puts these after the wait for the offsets
         table = read_groups(offs, offs_0, tl.arange(0, V.lanes), groups, m, V)
-        needed = count_row_tiles(table, row_tiles)
-        if V.schedule == "tiled":
-            skipped = (row_tiles - needed) * idle_first
-        row_tiles = needed
+        row_tiles = count_row_tiles(table, row_tiles)
     column_tiles = tl.cdiv(n, V.block_n)
     operands = matrix(a, a_0, a_1, V.a_unit, V.a_align), (b, b_0, b_1, b_2), n, k
 
@@ -95,10 +94,9 @@ def grouped_kernel(
             at = locate(divide(whole, column_tiles), table, m, column_tiles, band, V)
             _work(at, operands, a_tma, b_tma, results, None, V)
     if V.pieces > 0 or V.schedule == "tiled":
-        tile, part = divide(tl.program_id(0), parts)
+        tile, part = divide(tl.program_id(0) - idle, parts)
         down, across = divide(done + tile, column_tiles)
-        down -= skipped
-        if (down >= 0) & (down < row_tiles):
+        if (tl.program_id(0) >= idle) & (down < row_tiles):
             place = locate((down, across), table, m, column_tiles, band, V)
             if V.pieces > 0:
                 _work(place, operands, a_tma, b_tma, results, (partials, counters, tile, part, parts), V)
@@ -107,6 +105,15 @@ def grouped_kernel(
 
     if V.groups > 0 and last < m:
         zero_rest(results[0], last, m, n, tl.arange(0, 16), tl.arange(0, 64), V)
+
+
+@triton.jit
+def _prefetch_descriptors(b_tma: tl.tensor_descriptor, a_tma: tl.tensor_descriptor) -> None:
+    """They must be the kernel's first arguments. B's is seven parameters: itself, its sizes and strides."""
+    if b_tma is not None or a_tma is not None:
+        prefetch_descriptor("grouped_kernel_param_0")
+    if b_tma is not None and a_tma is not None:
+        prefetch_descriptor("grouped_kernel_param_7")
 
 
 @triton.jit

@@ -1,21 +1,48 @@
-"""Asking for small operands before a program knows its tile.
+"""Asking for the operands before a program knows its tile.
 
-A grouped call must read the offsets first, and so waits for memory twice. Where A and B are small, the
-programs fetch the whole of both into L2 during the first wait. It needs sm_90 or later, and dense tensors.
+A grouped call must read the offsets first, and so waits for memory twice. Whatever they hold, tiles start at
+the beginning of K, so the programs fetch that part of A and B into L2 during the first wait. It needs sm_90
+or later, and dense tensors.
 """
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import num_threads
 
-_CHUNK_BYTES = tl.constexpr(16_384)
-_PREFETCH = tl.constexpr(
-    "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }"
-)
+from tiletune.kernels.gemm.device.tiles import divide
+
+LINE_BYTES = tl.constexpr(128)
+# A bulk prefetch would be shorter to write, but the tile's own TMA loads queue behind it.
+_LINE = tl.constexpr("prefetch.global.L2 [$1]; mov.u32 $0, 0;")
 
 
 @triton.jit
-def prefetch(pointer: tl.tensor, elements: tl.tensor) -> None:
-    size = elements * (pointer.dtype.element_ty.primitive_bitwidth // 8)
-    at = (tl.arange(0, 128).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * _CHUNK_BYTES
-    sizes = tl.minimum(size - tl.minimum(at, size), _CHUNK_BYTES).to(tl.int32) & -16
-    tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [pointer.to(tl.int64) + at, sizes], tl.int32, False, 1)
+def prefetch_start(
+    pointer: tl.tensor,
+    matrices: tl.tensor,
+    side: tl.tensor,
+    k: tl.tensor,
+    depth: tl.tensor,
+    turn: tl.tensor,
+    K_IS_UNIT: tl.constexpr,
+) -> None:
+    """The first `depth` along K of `matrices` that are `side` by `k`. Each program has its own `turn`.
+
+    Threads take a line each, because repeated requests for one hold up L2.
+    """
+    line: tl.constexpr = LINE_BYTES * 8 // pointer.dtype.element_ty.primitive_bitwidth
+    threads: tl.constexpr = num_threads()
+    runs, k_stride = (matrices * side, 1) if K_IS_UNIT else (matrices, side)
+    lines = tl.cdiv(depth * k_stride, line)
+    for first in range(turn * threads, runs * lines, tl.num_programs(0) * threads):
+        run, at = divide(first + tl.arange(0, threads), lines)
+        places = pointer + tl.minimum(run, runs - 1).to(tl.int64) * k * k_stride + at * line
+        tl.inline_asm_elementwise(_LINE, "=r,l", [places.to(tl.int64)], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_descriptor(PARAMETER: tl.constexpr) -> None:
+    """Triton gives no address for a descriptor, so it goes by its kernel parameter's name in PTX."""
+    address: tl.constexpr = ".reg .b64 at; mov.b64 at, " + PARAMETER + "; cvta.param.u64 at, at;"
+    code: tl.constexpr = "{ " + address + " prefetch.tensormap [at]; mov.u32 $0, 0; }"
+    tl.inline_asm_elementwise(code, "=r", [], tl.int32, False, 1)

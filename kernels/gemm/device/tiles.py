@@ -2,6 +2,9 @@
 
 Tiles are numbered group by group. Within a group they go down bands of `band` row tiles, column after
 column, so that the programs running at one time share rows of A and columns of B in L2.
+
+A group's rows are spread evenly over its row tiles, so that those take equally long and read B together.
+The `specialised` schedule fills them in turn instead, because it skips an empty half.
 """
 
 import triton
@@ -83,7 +86,7 @@ def in_bands(
 def locate(
     turn: tl.tuple, table: tl.tuple, m: tl.tensor, column_tiles: tl.tensor, band: tl.tensor, V: Variant
 ) -> tl.tuple:
-    """A tile's group, first row and first column, and its group's end row.
+    """A tile's group, first row and first column, and the row that it must not reach.
 
     `turn` is the tile's number divided by `column_tiles`. `table` is None for a dense GEMM.
     """
@@ -93,10 +96,13 @@ def locate(
     else:
         group, start, end, above = _find_group(table, down)
         down -= above
-    down, across = in_bands(
-        down, across, divide(end - start + (V.block_m - 1), V.block_m)[0], column_tiles, band
-    )
-    return group, start + down * V.block_m, across * V.block_n, end
+    row_tiles = divide(end - start + (V.block_m - 1), V.block_m)[0]
+    down, across = in_bands(down, across, row_tiles, column_tiles, band)
+    height = V.block_m
+    if table is not None and V.schedule != "specialised":
+        height = divide(end - start - 1, row_tiles)[0] + 1
+        end = tl.minimum(end, start + (down + 1) * height)
+    return group, start + down * height, across * V.block_n, end
 
 
 @triton.jit

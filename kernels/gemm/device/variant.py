@@ -6,7 +6,7 @@ import triton.language as tl
 
 # Sizes and strides do not specialise a kernel, so shapes share its compiles. Variant tells what matters.
 UNSPECIALISED = (
-    *("m", "n", "k", "groups", "row_tiles", "band", "split_k", "idle_first"),
+    *("m", "n", "k", "groups", "row_tiles", "band", "split_k", "idle", "prefetched_k"),
     *("offs_0", "alpha_0", "beta_0"),
     *("a_0", "a_1", "b_0", "b_1", "b_2", "out_0", "out_1", "source_0", "source_1", "bias_0", "bias_1"),
 )
@@ -34,7 +34,7 @@ class Variant(NamedTuple):
     has_bias: bool
     alpha_in_memory: bool
     beta_in_memory: bool
-    prefetch: bool = False  # fetch all of A and B into L2 first
+    prefetch: bool = False  # fetch the start of A and B into L2 during the wait for the offsets
 
     def as_argument(self) -> "Variant":
         return Variant._make(map(tl.constexpr, self))

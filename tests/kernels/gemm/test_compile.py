@@ -1,3 +1,5 @@
+import re
+
 import torch
 
 import tiletune
@@ -22,6 +24,14 @@ def hopper_calls():
     tiletune.gemm(a, b[0].contiguous(), **epilogue, config=PATHS["specialised"] | {"num_stages": 4})
 
 
+def prefetching_calls():
+    for layout in ("nt", "tn"):
+        tiletune.grouped_gemm(*operands([70, 58], 1024, 4096, "cpu", layout=layout), config=PATHS["tma"])
+    a, b, offs = operands([70, 58], 60, 64, "cpu", layout="nn")
+    tiletune.grouped_gemm(a, b, offs, config=PATHS["tma"])  # B's rows do not start on 16 bytes
+    tiletune.grouped_gemm(a, b[..., :56], offs, config=PATHS["tma"])
+
+
 def test_defaults_compile_and_fit_on_every_target():
     for arch, launches in cross_compile(default_calls).items():
         names = [launch.name.removesuffix("_kernel") for launch in launches]
@@ -32,8 +42,17 @@ def test_defaults_compile_and_fit_on_every_target():
 def test_hopper_paths_use_tma_and_wgmma_without_spills():
     launches = cross_compile(hopper_calls, ["sm_90"])["sm_90"]
     assert [launch.name for launch in launches] == ["grouped_kernel"] * 2 + ["specialised_kernel"] * 2
-    assert "prefetch.L2" in launches[0].assembly
     for launch in launches:
         assert "cp.async.bulk.tensor" in launch.assembly and "wgmma" in launch.assembly
         assert launch.spills == 0
         assert launch.shared_bytes <= TARGETS["sm_90"].shared_bytes
+
+
+def test_dense_operands_are_prefetched_with_exactly_their_descriptors():
+    *dense, sliced = (launch.assembly for launch in cross_compile(prefetching_calls, ["sm_90"])["sm_90"])
+    for assembly, count in zip(dense, (2, 1, 1), strict=True):
+        descriptors = re.findall(r"\.param .* (\w+)\[128\]", assembly)
+        assert len(descriptors) == count
+        assert re.findall(r"mov.b64 at, (\w+);.*prefetch.tensormap", assembly) == descriptors
+        assert assembly.count("prefetch.global.L2") == 2
+    assert "prefetch." not in sliced

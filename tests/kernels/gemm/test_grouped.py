@@ -147,6 +147,15 @@ def test_awkward_one_wave_with_any_number_of_idle_programs(device, monkeypatch, 
         assert_equal(tiletune.grouped_gemm(a, b, offs, out=out, config=config), expected(a, b, offs))
 
 
+@pytest.mark.parametrize("path", ["split", "persistent-split", pytest.param("dealt", marks=pytest.mark.gpu)])
+def test_awkward_rows_spread_over_tiles_are_each_written_once(device, path):
+    height = PATHS[path]["block_m"]
+    a, b, offs = operands([height + 1, 2 * height - 1, 2 * height + 3, height], 24, 72, device)
+    out = integers(a.shape[0], 24, device=device)
+    wanted = expected(a, b, offs, source=out.double(), beta=1.0)
+    assert_equal(tiletune.grouped_gemm(a, b, offs, source=out, beta=1.0, out=out, config=PATHS[path]), wanted)
+
+
 def test_a_nan_in_one_group_stays_there(device):
     a, b, offs = operands([5, 6], 24, 40, device, layout="nn")
     a[5:], b[1] = torch.nan, torch.nan
