@@ -18,7 +18,7 @@ from tiletune.kernels.gemm.schema import (
 _SHORTLIST_WITHIN = 1.3
 # What a call falls back on: few, so that choosing is quick and a model needs few compiles.
 _DEFAULTS = (
-    Tiling(16, 64, 64, 4, 7, swap=True, tma=False),
+    Tiling(16, 64, 64, 4, 7, swap=True),
     Tiling(16, 64, 128, 4, 5, swap=True),
     Tiling(16, 64, 128, 4, 10, swap=True),
     Tiling(16, 128, 128, 4, 3, swap=True),
@@ -57,10 +57,10 @@ def shortlist(shape: Shape, device: Device) -> list[Config]:
 
 
 def _holding(t: Tiling, held: Mapping[str, Any], has_tma: bool) -> Tiling:
-    """Swapping, and pointers where there is TMA, suit a base's own few rows, and not a taller tile."""
+    """Swapping suits a base's own few rows, and not a taller tile."""
     if held.get("block_m", t.block_m) != t.block_m:
-        t = t._replace(swap=held["block_m"] < 64, tma=True)
-    return t._replace(tma=t.tma and has_tma)._replace(**held)
+        t = t._replace(swap=held["block_m"] < 64)
+    return t._replace(tma=has_tma)._replace(**held)
 
 
 def _check_specialised(work: Work, shape: Shape, given: Mapping[str, Any]) -> None:
