@@ -159,10 +159,12 @@ def _takes_tma(call: Call) -> tuple[bool, bool]:
 
 
 def _prefetched_k(call: Call) -> int:
-    """With fewer rows than groups, most of B would be fetched for nothing."""
+    """How far along K the operands are fetched during the wait for the offsets."""
     device, (m, k), n = describe(call.a.device), call.a.shape, call.b.shape[-1]
     dense = all(t.is_contiguous() or t.mT.is_contiguous() for t in (call.a, call.b))
-    if call.offs is None or m < call.groups or not dense or not has_tma(device) or device.simulated:
+    # With fewer rows than groups, most of B goes unused. Short rows would ask for one line repeatedly.
+    pays = m >= call.groups and k * call.a.itemsize >= LINE_BYTES.value
+    if call.offs is None or not (pays and dense and has_tma(device)) or device.simulated:
         return 0
     lines = _MOST_PREFETCHED_BYTES // LINE_BYTES.value // (m + call.groups * n)
     return min(k, lines * LINE_BYTES.value // call.a.itemsize)

@@ -26,6 +26,7 @@ from tiletune.kernels.gemm.device.variant import UNSPECIALISED, Variant
 
 @triton.jit(do_not_specialize=UNSPECIALISED, do_not_specialize_on_alignment=("offs", "alpha", "beta"))
 def grouped_kernel(
+    # `_prefetch_descriptors` counts on this function's name, and on these two being first.
     b_tma: tl.tensor_descriptor,
     a_tma: tl.tensor_descriptor,
     a: tl.tensor,
@@ -72,10 +73,11 @@ def grouped_kernel(
     )
     table = None
     if V.groups > 0:
-        last = tl.load(offs + (groups - 1) * offs_0)
+        last = tl.load(offs + (groups - 1) * offs_0)  # first, to set the offsets on their way
         if V.prefetch:
             _prefetch_descriptors(b_tma, a_tma)
             prefetch_start(b, groups, n, k, prefetched_k, tl.program_id(0), V.b_unit == 0)
+            # From the other end of the grid, so that the first programs do not get the most of both.
             prefetch_start(a, 1, m, k, prefetched_k, tl.num_programs(0) - 1 - tl.program_id(0), V.a_unit == 1)
             tl.debug_barrier()  # or ptxas puts these after the wait for the offsets
         table = read_groups(offs, offs_0, tl.arange(0, V.lanes), groups, m, V)
@@ -109,7 +111,7 @@ def grouped_kernel(
 
 @triton.jit
 def _prefetch_descriptors(b_tma: tl.tensor_descriptor, a_tma: tl.tensor_descriptor) -> None:
-    """They must be the kernel's first arguments. B's is seven parameters: itself, its sizes and strides."""
+    """B's descriptor is seven parameters in PTX: itself, three sizes and three strides."""
     if b_tma is not None or a_tma is not None:
         prefetch_descriptor("grouped_kernel_param_0")
     if b_tma is not None and a_tma is not None:

@@ -1,8 +1,8 @@
 """Asking for the operands before a program knows its tile.
 
-A grouped call must read the offsets first, and so waits for memory twice. Whatever they hold, tiles start at
-the beginning of K, so the programs fetch that part of A and B into L2 during the first wait. It needs sm_90
-or later, and dense tensors.
+A grouped call must read the offsets first, and so waits for memory twice. Whatever they hold, a tile, or its
+first slice, starts at the beginning of K. The programs fetch that part of A and B into L2 during the first
+wait. It needs sm_90 or later, and dense tensors.
 """
 
 import triton
@@ -28,7 +28,7 @@ def prefetch_start(
 ) -> None:
     """The first `depth` along K of `matrices` that are `side` by `k`. Each program has its own `turn`.
 
-    Threads take a line each, because repeated requests for one hold up L2.
+    A step is as wide as the program, because warps that repeat each other's requests hold up L2.
     """
     line: tl.constexpr = LINE_BYTES * 8 // pointer.dtype.element_ty.primitive_bitwidth
     threads: tl.constexpr = num_threads()

@@ -55,7 +55,7 @@ def _multiply(
     last: tl.tensor,
     V: Variant,
 ) -> tl.tensor:
-    """Sums steps `first` to `last` of K. Rows past the group's end read as zeros, which draw less power."""
+    """Sums steps `first` to `last` of K. Rows past the tile's end read as zeros, which draw less power."""
     a, b, n, k = operands
     group, row, column, end = place
     rows, columns, depth = (

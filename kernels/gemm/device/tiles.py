@@ -3,8 +3,8 @@
 Tiles are numbered group by group. Within a group they go down bands of `band` row tiles, column after
 column, so that the programs running at one time share rows of A and columns of B in L2.
 
-A group's rows are spread evenly over its row tiles, so that those take equally long and read B together.
-The `specialised` schedule fills them in turn instead, because it skips an empty half.
+A group's row tiles are no taller than their number needs, so that they take about equally long and read B
+together. The `specialised` schedule fills them instead, because it skips an empty half.
 """
 
 import triton

@@ -34,7 +34,7 @@ class Variant(NamedTuple):
     has_bias: bool
     alpha_in_memory: bool
     beta_in_memory: bool
-    prefetch: bool = False  # fetch the start of A and B into L2 during the wait for the offsets
+    prefetch: bool = False  # fetch the descriptors and the start of A and B beside the offsets
 
     def as_argument(self) -> "Variant":
         return Variant._make(map(tl.constexpr, self))

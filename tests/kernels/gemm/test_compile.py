@@ -48,8 +48,10 @@ def test_hopper_paths_use_tma_and_wgmma_without_spills():
         assert launch.shared_bytes <= TARGETS["sm_90"].shared_bytes
 
 
-def test_dense_operands_are_prefetched_with_exactly_their_descriptors():
-    *dense, sliced = (launch.assembly for launch in cross_compile(prefetching_calls, ["sm_90"])["sm_90"])
+def test_a_short_call_idles_first_and_prefetches_dense_operands_with_their_descriptors():
+    launches = cross_compile(prefetching_calls, ["sm_90"])["sm_90"]
+    assert launches[0].grid == (8 + 3 * 16, 1, 1)
+    *dense, sliced = (launch.assembly for launch in launches)
     for assembly, count in zip(dense, (2, 1, 1), strict=True):
         descriptors = re.findall(r"\.param .* (\w+)\[128\]", assembly)
         assert len(descriptors) == count

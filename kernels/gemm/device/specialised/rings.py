@@ -1,6 +1,6 @@
 """The rings in shared memory through which the loader feeds the warpgroups: stages, and a board of jobs.
 
-A job is a tile's group, first row, first column and end row, its steps along K, and how many slices it has.
+A job is what `locate` returns for a tile, then its steps along K, and how many slices it has.
 """
 
 from triton.experimental import gluon
