@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -62,6 +63,7 @@ class Tunable:
     bytes: Callable[..., float] | None = None
     baselines: Mapping[str, Baseline] = field(default_factory=dict)
     shortlist: Callable[[Shape, Device], Iterable[Config]] | None = None
+    served_by: str | None = None
     _chosen: Memo[Config] = field(default_factory=Memo, init=False, repr=False)
 
     def __call__(self, *args: Any, config: Knobs | None = None, **kwargs: Any) -> Any:
@@ -69,7 +71,8 @@ class Tunable:
 
     @functools.cached_property
     def version(self) -> str:
-        return code_version(self.launch, self.inputs, self.reference, self.tolerance)
+        served = [pkgutil.resolve_name(self.served_by)] if self.served_by else []
+        return code_version(self.launch, self.inputs, self.reference, self.tolerance, *served)
 
     def choose(self, args: Sequence[Any], kwargs: Knobs, config: Knobs | None = None) -> Config:
         """The configuration for these arguments: a dictionary hit after the first call like this one."""
@@ -164,12 +167,14 @@ def tunable(
     nearest: Sequence[str] | None = None,
     shortlist: Callable[[Shape, Device], Iterable[Config]] | None = None,
     schema: Schema | None = None,
+    served_by: str | None = None,
 ) -> Callable[[Callable[..., Any]], Tunable]:
     """Declares a launcher whose keyword arguments include the knobs in `space`.
 
     `inputs(device, **fields)` makes its arguments: a tuple, which may end in a `Keywords`. `reference` takes
     the same arguments, and gives the same result and in-place effects. docs/tunable.md has every option.
     `schema` stands for `name`, `space`, `where` and `nearest`, where those live in a module free of torch.
+    `served_by` is the `module:function` that programs call instead, so that the version covers it too.
     """
     if (space is None) == (schema is None):
         raise InputError("tunable needs space=, a mapping from each knob to its values")
@@ -191,9 +196,8 @@ def tunable(
             inspect.signature(launch).bind_partial(**dict.fromkeys(face.space))
         except TypeError as error:
             raise InputError(f"{face.name} must take every knob as a keyword argument: {error}") from None
-        kernel = Tunable(
-            launch, face, inputs, reference, key, default, tolerance, flops, bytes, baselines or {}, shortlist
-        )
+        options = key, default, tolerance, flops, bytes, baselines or {}, shortlist, served_by
+        kernel = Tunable(launch, face, inputs, reference, *options)
         functools.update_wrapper(kernel, launch, updated=())
         return kernel
 
