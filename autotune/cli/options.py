@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from tiletune.autotune.values.errors import InputError
+from tiletune.autotune.values.fields import as_typed, list_items
 
 Database = Annotated[
     str | None,
@@ -16,6 +17,7 @@ Database = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace the file even where something in it is lost.")]
 _KERNEL = typer.Argument(metavar="KERNEL", help="A registered name, file.py:name or module:name.")
 Kernel = Annotated[str, _KERNEL]
 OptionalKernel = Annotated[str | None, _KERNEL]
@@ -36,5 +38,9 @@ def pairs(words: list[str] | None, form: str = "FIELD=VALUE") -> dict[str, str]:
             raise InputError(f"expected {form}, got {word!r}")
         if name in values:
             raise InputError(f"{name} is given twice")
-        values[name] = value
+        values[name] = as_typed(name, value)
     return values
+
+
+def knob_values(words: list[str] | None) -> dict[str, list[str]]:
+    return {knob: list_items(values) for knob, values in pairs(words, "KNOB=V,V").items()}

@@ -8,11 +8,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tiletune.autotune.cli import figures
-from tiletune.autotune.cli.options import AsJson, Database, Fields, OptionalKernel, Suite, Timeout, pairs
+from tiletune.autotune.cli.options import (
+    AsJson,
+    Database,
+    Fields,
+    OptionalKernel,
+    Suite,
+    Timeout,
+    knob_values,
+)
 from tiletune.autotune.cli.output import in_order, label_of, notice, print_json, print_line, print_table
 from tiletune.autotune.values.catalog import builtin_schemas
 from tiletune.autotune.values.errors import InputError, unknown
-from tiletune.autotune.values.fields import Field
+from tiletune.autotune.values.fields import Field, as_typed
 from tiletune.autotune.values.records import Trial
 from tiletune.autotune.workers.rig import Rig
 
@@ -72,7 +80,8 @@ def command(
             )
         if not model and (tokens, tp, ep) != (_TOKENS, 1, 1):
             raise InputError("--tokens, --tp and --ep go with --model")
-        counts = Field("--tokens", "ints", minimum=1).parse(tokens)
+        counts = Field("--tokens", "ints", minimum=1).parse(as_typed("--tokens", tokens))
+        options = Options(budget, strategy, knob_values(fix), retry_failed=retry_failed)
         entries = model_suite(model, counts, tp, ep) if model else entries_of(kernel, fields, suite, db)
         if dry_run:
             own = [entry for entry in entries if entry.kernel not in builtin_schemas()]
@@ -84,8 +93,6 @@ def command(
             else:
                 print(to_json_lines(typed).rstrip("\n"))
             return
-        fixed = {knob: values.split(",") for knob, values in pairs(fix, "KNOB=V,V").items()}
-        options = Options(budget, strategy, fixed, retry_failed=retry_failed)
         with Store.open(db) as store:
             requests = requests_of(rig, entries)
             options.check(requests)

@@ -1,20 +1,18 @@
 """`tiletune validate`"""
 
 from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated
-from xml.etree import ElementTree
 
 import typer
 
-from tiletune.autotune.cli.options import AsJson, Database, OptionalKernel, Timeout
-from tiletune.autotune.cli.output import brief, notice, print_json, print_line, print_table, printable
+from tiletune.autotune.cli.junit import REPORT, Outcome, ReportCase, write_report
+from tiletune.autotune.cli.options import AsJson, Database, Force, OptionalKernel, Timeout
+from tiletune.autotune.cli.output import brief, notice, print_json, print_line, print_table
 from tiletune.autotune.cli.running import announce, open_results, recorded_run
+from tiletune.autotune.exchange.destination import Destination
 from tiletune.autotune.lookup.library import Library
 from tiletune.autotune.store.location import locate
 from tiletune.autotune.sweep.validate import validate, validation_json
-from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.records import Validation, Verdict
 from tiletune.autotune.workers.rig import Rig
 
@@ -24,14 +22,16 @@ _REGRESSIONS = (Verdict.SLOWER, Verdict.BROKEN)
 def command(
     kernel: OptionalKernel = None,
     retune: Annotated[bool, typer.Option("--retune", help="Search again where slower or broken.")] = False,
-    junit: Annotated[Path | None, typer.Option(dir_okay=False, help="Write a JUnit XML report here.")] = None,
+    junit: Annotated[str | None, typer.Option(metavar="FILE", help="Write a JUnit XML report here.")] = None,
+    force: Force = False,
     timeout: Timeout = None,
     db: Database = None,
     as_json: AsJson = False,
 ) -> None:
     """Run the stored winners again. Exits with 1 if one is broken or slower, or if none could be run."""
-    if junit and not junit.parent.is_dir():
-        raise InputError(f"--junit: the folder {junit.parent} does not exist")
+    report = Destination(junit, REPORT, db, force) if junit else None
+    if report:
+        report.check()
     with Rig(timeout) as rig, open_results(db, as_json, kernel) as store:
         library = Library(store)
         loaded = rig.load(kernel) if kernel and ":" in kernel else None
@@ -58,8 +58,8 @@ def command(
         )
         print_table(["kernel", "shape", "verdict", "evidence"], rows)
         print_line("\n" + ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
-    if junit:
-        _write_junit(junit, validations)
+    if report:
+        write_report(report, [_report_case(validation) for validation in validations])
     if counts[Verdict.SKIPPED] == len(validations):
         nothing = (
             f"No winner{f' of {name}' if name else ''} is stored in {locate(db).name}: run `tiletune tune`."
@@ -85,27 +85,10 @@ def _evidence(validation: Validation) -> str:
     return f"{validation.detail}; now served: {validation.replacement}"
 
 
-def _write_junit(path: Path, validations: Sequence[Validation]) -> None:
-    verdicts = [validation.verdict for validation in validations]
-    suite = ElementTree.Element(
-        "testsuite",
-        name="tiletune validate",
-        tests=str(len(verdicts)),
-        failures=str(sum(verdict in _REGRESSIONS for verdict in verdicts)),
-        errors="0",
-        skipped=str(verdicts.count(Verdict.SKIPPED)),
+def _report_case(validation: Validation) -> ReportCase:
+    study, verdict = validation.winner.study, validation.verdict
+    outcome: Outcome = (
+        "failure" if verdict in _REGRESSIONS else "skipped" if verdict == Verdict.SKIPPED else "passed"
     )
-    for validation in validations:
-        study = validation.winner.study
-        name = printable(f"{study.shape} on {study.device.name}")
-        case = ElementTree.SubElement(suite, "testcase", classname=printable(study.kernel), name=name)
-        message = printable(f"{validation.verdict}: {_evidence(validation)}")
-        if validation.verdict in (*_REGRESSIONS, Verdict.SKIPPED):
-            tag = "failure" if validation.verdict in _REGRESSIONS else "skipped"
-            ElementTree.SubElement(case, tag, message=message)
-        else:
-            ElementTree.SubElement(case, "system-out").text = message
-    try:
-        ElementTree.ElementTree(suite).write(path, encoding="utf-8", xml_declaration=True)
-    except OSError as error:
-        raise InputError(f"--junit: cannot write {path}: {error.strerror}") from None
+    name = f"{study.shape} on {study.device.name}"
+    return ReportCase(study.kernel, name, outcome, f"{verdict}: {_evidence(validation)}")

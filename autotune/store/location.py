@@ -73,7 +73,7 @@ def is_export(source: str | Path) -> bool:
 
 def is_database(path: Path) -> bool:
     """Whether the file is a SQLite database, ours or not."""
-    if not path.is_file() or not path.stat().st_size:
+    if not path.is_file() or path.stat().st_size < 2:  # SQLite takes one byte for an empty database
         return False
     # SQLite must do the reading: closing a descriptor of our own would drop every lock that this
     # process holds on the file, and let another process delete the write-ahead log in use.

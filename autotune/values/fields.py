@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -22,6 +23,9 @@ _WANTED = {
     "ints": f"1 to {MAX_LIST} whole numbers with commas between them",
     "any": "a number, true, false or a short text",
 }
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:,\d{3}){1,6}")
+# Nobody writes an item of a list as 024, so these digits go with those before the comma.
+_ZERO_GROUP = re.compile(r"(?<![\w.])[1-9]\d{0,2}(?:,0\d\d){1,6}(?![\w.])")
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,13 @@ class Field:
     hidden: bool = False
 
     def parse(self, raw: Any) -> Any:
+        if isinstance(raw, str) and self.kind == "int" and _GROUPED.fullmatch(raw.strip()):
+            plain = raw.strip().replace(",", "")
+            raise InputError(
+                f"{self.name} must be one whole number, without thousands separators: write {plain}"
+            )
+        if isinstance(raw, str) and self.kind in ("ints", "any"):
+            _refuse_zero_group(self.name, raw)
         try:
             value = read(self.kind, raw.strip().lower() if self.choices and isinstance(raw, str) else raw)
         except (TypeError, ValueError, OverflowError):
@@ -57,6 +68,34 @@ class Field:
             if type(number) is int and abs(number) > self.maximum:
                 raise InputError(f"{self.name} is too large: the limit is {self.maximum}")
         return value
+
+
+def as_typed(name: str, text: str) -> str:
+    """`text` from a person, who may have put a thousands separator where a comma parts the items of a list.
+
+    Programs spell the list of 8 and 192 as 8,192, so only from a person is a power of two in doubt.
+    """
+    if _GROUPED.fullmatch(text) and int(text.replace(",", "")).bit_count() == 1:
+        items = ",".join(str(int(item)) for item in text.split(","))
+        raise _ambiguous(name, text, f"'[{items}]'" if items == text else items)
+    _refuse_zero_group(name, text)
+    return text
+
+
+def _refuse_zero_group(name: str, text: str) -> None:
+    if found := _ZERO_GROUP.search(text):
+        raise _ambiguous(name, found[0], ",".join(str(int(item)) for item in found[0].split(",")))
+
+
+def _ambiguous(name: str, text: str, as_list: str) -> InputError:
+    return InputError(
+        f"{name}: the comma in {text} may be a thousands separator. "
+        f"Write {text.replace(',', '')} for one number, or {as_list} for a list"
+    )
+
+
+def list_items(text: str) -> list[str]:
+    return [item.strip() for item in text.strip("[]() ").removesuffix(",").split(",")]
 
 
 def kind_of(value: Any) -> Kind:
@@ -81,7 +120,7 @@ def read(kind: Kind, raw: Any) -> Any:
     if kind == "bool":
         return bool(("false", "true", "0", "1").index(str(raw).strip().lower()) % 2)
     if kind == "ints":
-        items = raw.strip("[]() ").removesuffix(",").split(",") if isinstance(raw, str) else raw
+        items = list_items(raw) if isinstance(raw, str) else raw
         items = items if isinstance(items, list | tuple) else [items]
         if not 0 < len(items) <= MAX_LIST:
             raise ValueError(raw)
