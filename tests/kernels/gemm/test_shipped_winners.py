@@ -1,30 +1,50 @@
-"""The winners in the package belong to the kernel in the package."""
+"""The winners in the package suit the kernel in the package, whichever version measured them."""
 
 import json
 
-import pytest
+import torch
 
+import tiletune
 from support.cli import ROOT, tiletune_json
+from support.cross_compile import TARGETS, cross_compile
 from support.winners import H100
 from tiletune.autotune.exchange.winners_file import load_winners
 from tiletune.autotune.suites.read import read_suite
-from tiletune.kernels.gemm.schema import GROUPED
-from tiletune.kernels.gemm.tunable import GROUPED_GEMM
+from tiletune.kernels.gemm.schema import GROUPED, SPECIALISED
 
 
-@pytest.fixture(scope="module")
-def winners():
-    _, _, standings = load_winners(json.loads((ROOT / "kernels/gemm/winners/h100.json").read_bytes()))
-    return [winner for standing in standings for winner in standing.winners]
+def shipped():
+    for file in sorted((ROOT / "kernels/gemm/winners").glob("*.json")):
+        _, _, standings = load_winners(json.loads(file.read_bytes()))
+        yield from (winner for standing in standings for winner in standing.winners)
 
 
-def test_they_were_measured_on_this_version_of_the_kernel(winners):
-    """After a change to the kernel, make them again as docs/performance.md says."""
-    assert {winner.study.version for winner in winners} == {GROUPED_GEMM.version}
+def call_each():
+    for winner in shipped():
+        shape = winner.study.shape
+        assert (shape["dtype"], shape["layout"]) == ("bf16", "nt")
+        a = torch.empty(shape["m"], shape["k"], dtype=torch.bfloat16)
+        b = torch.empty(shape["groups"], shape["n"], shape["k"], dtype=torch.bfloat16).mT
+        tiletune.grouped_gemm(
+            a, b, torch.empty(shape["groups"], dtype=torch.int32), config=winner.trial.config
+        )
 
 
-def test_every_shape_of_the_moe_suite_has_one(winners):
-    assert {entry.shape(GROUPED) for entry in read_suite("moe")} <= {winner.study.shape for winner in winners}
+def test_each_is_legal():
+    for winner in shipped():
+        assert winner.trial.config.keys() == GROUPED.space.keys()
+        assert GROUPED.allows(winner.trial.config, winner.study.shape)
+
+
+def test_each_compiles_for_sm_90_to_the_kernel_of_its_schedule_and_fits():
+    kernels = {"rowwise": "rowwise_kernel"} | dict.fromkeys(SPECIALISED, "specialised_kernel")
+    for winner, launch in zip(shipped(), cross_compile(call_each, ["sm_90"])["sm_90"], strict=True):
+        assert launch.name == kernels.get(winner.trial.config["schedule"], "grouped_kernel")
+        assert launch.shared_bytes <= TARGETS["sm_90"].shared_bytes
+
+
+def test_every_shape_of_the_moe_suite_has_one():
+    assert {entry.shape(GROUPED) for entry in read_suite("moe")} <= {w.study.shape for w in shipped()}
 
 
 def test_they_answer_where_there_is_no_database(tmp_path):
@@ -32,4 +52,4 @@ def test_they_answer_where_there_is_no_database(tmp_path):
     answer = tiletune_json(
         "best", "grouped_gemm", *shape, "--device", H100.name, "--db", tmp_path / "none.db"
     )
-    assert (answer["match"], answer["shipped"], answer["stale"]) == ("exact", True, False)
+    assert (answer["match"], answer["shipped"]) == ("exact", True)
