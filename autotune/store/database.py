@@ -20,6 +20,18 @@ _SQLITE_CAUSES = {
     "SQLITE_CANTOPEN": "the file cannot be opened; check the permissions on it and on its folder",
     "SQLITE_READONLY": "the file or its folder cannot be written to",
 }
+_OLDEST_SQLITE = (3, 35)  # the first with RETURNING
+
+
+def sqlite_too_old() -> str | None:
+    """What to tell a user whose Python has a SQLite that cannot write our databases."""
+    if sqlite3.sqlite_version_info >= _OLDEST_SQLITE:
+        return None
+    found, needed = (".".join(map(str, each)) for each in (sqlite3.sqlite_version_info, _OLDEST_SQLITE))
+    return (
+        f"this Python has SQLite {found}, and tiletune needs {needed} or later. "
+        "Use a Python from conda or uv, which bring their own, or PostgreSQL"
+    )
 
 
 class Database:
@@ -74,6 +86,8 @@ class Database:
 
     def _describe(self, cause: BaseException) -> str:
         code = getattr(cause, "sqlite_errorname", "")
+        if code == "SQLITE_ERROR" and (too_old := sqlite_too_old()):
+            return too_old
         for prefix, text in _SQLITE_CAUSES.items():
             if code.startswith(prefix):
                 return text.format(wait_s=self.wait_s)

@@ -49,8 +49,10 @@ def _reading_mode(path: Path) -> str:
 def _postgres(location: Location, read_only: bool, wait_s: float) -> sa.Engine:
     patience = {} if "connect_timeout" in location.url.query else {"connect_timeout": math.ceil(wait_s) or 1}
     try:
+        # Left to a database in SQL_ASCII, the encoding would make psycopg give every text as bytes.
+        settings = {**patience, "client_encoding": "utf8"}
         engine = sa.create_engine(
-            location.url, connect_args=patience, pool_pre_ping=True, pool_timeout=wait_s
+            location.url, connect_args=settings, pool_pre_ping=True, pool_timeout=wait_s
         )
     except ImportError:
         raise StoreError("PostgreSQL needs psycopg: pip install 'tiletune[postgres]'") from None

@@ -11,7 +11,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from tiletune import migrations
-from tiletune.autotune.store.database import Database
+from tiletune.autotune.store.database import Database, sqlite_too_old
 from tiletune.autotune.store.location import Location, MissingStoreError, default_path, is_export
 from tiletune.autotune.values.errors import StoreError
 from tiletune.autotune.values.records import now
@@ -30,12 +30,16 @@ def known_revisions() -> list[str]:
 
 
 def open_database(location: Location, read_only: bool, create: bool, wait_s: float) -> Database:
+    if location.path and not read_only and (too_old := sqlite_too_old()):
+        raise StoreError(f"cannot open the database {location.name}: {too_old}")
     database = Database(location, read_only, wait_s)
     try:
         with database.explaining("open"):
             revision = _inspect_file(database, location.path, create) if location.path else _inspect(database)
             if revision is None and not create:
                 raise MissingStoreError(f"there is no database at {location.name}; `tiletune tune` makes one")
+            if revision is None and not location.path:
+                _need_unicode(database)
             if not read_only and location.path:
                 _use_write_ahead_log(database)
             if not read_only and revision != known_revisions()[-1]:
@@ -71,6 +75,17 @@ def _need_folder(path: Path, create: bool) -> None:
         raise StoreError(f"cannot open the database {path}: the folder {path.parent} does not exist")
     if create:
         path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _need_unicode(database: Database) -> None:
+    """Any other encoding would refuse some compiler's message, in the middle of a sweep."""
+    with database.reading() as connection:
+        encoding = connection.exec_driver_sql("SHOW server_encoding").scalar()
+    if encoding not in ("UTF8", "SQL_ASCII"):  # the latter keeps whatever bytes it is given
+        raise StoreError(
+            f"{database.location.name} is in {encoding}, which cannot hold every text: "
+            "make it with `createdb --encoding UTF8 --template template0`"
+        )
 
 
 def _inspect(database: Database) -> str | None:
@@ -129,7 +144,7 @@ def migrate(database: Database, target: str = "head") -> None:
 
 def _back_up(path: Path, revision: str) -> None:
     backup = Path(f"{path}.{revision}-{now():%Y%m%dT%H%M%S}.bak")
-    partial = Path(f"{path}.partial")
+    partial = path.with_name(f".{path.name}.tiletune-backup.partial")
     try:
         partial.unlink(missing_ok=True)
         with closing(sqlite3.connect(path)) as source, closing(sqlite3.connect(partial)) as copy:
