@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from tiletune.autotune.cli.output import notice
+from tiletune.autotune.cli.streams import guarded_streams
 from tiletune.autotune.values.errors import TiletuneError
 
 COMMANDS = {
@@ -51,6 +52,7 @@ def build(names: list[str]) -> typer.Typer:
     return app
 
 
+@guarded_streams()
 def main() -> None:
     # Only the command asked for is imported: the others' libraries would triple the start-up time.
     asked = [name for name in sys.argv[1:2] if name in COMMANDS]
@@ -58,6 +60,9 @@ def main() -> None:
         build(asked or list(COMMANDS))(prog_name="tiletune")
     except TiletuneError as error:
         notice(f"error: {error}")
+        sys.exit(2)
+    except MemoryError:
+        notice("error: out of memory")
         sys.exit(2)
     except KeyboardInterrupt:  # while the command is imported; later, Typer does the same
         sys.exit(130)
