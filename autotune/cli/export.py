@@ -1,7 +1,8 @@
 """`tiletune export`."""
 
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,11 +10,16 @@ from tiletune.autotune.cli import options
 from tiletune.autotune.cli.output import notice, print_json
 from tiletune.autotune.cli.selection import select
 from tiletune.autotune.exchange.browsing import browse
-from tiletune.autotune.exchange.writing import STANDARD_OUTPUT, Format, export
+from tiletune.autotune.exchange.destination import STANDARD_OUTPUT
+from tiletune.autotune.exchange.memory import require_memory
+from tiletune.autotune.exchange.writing import Format, export
 from tiletune.autotune.store.location import MissingStoreError
-from tiletune.autotune.store.stored import Snapshot
+from tiletune.autotune.store.scanning import count_trials, each_trial
+from tiletune.autotune.store.store import Store
+from tiletune.autotune.store.stored import Snapshot, StoredTrial
 
 _NOTHING = Snapshot({}, [], [])
+_MEMORY_PER_TRIAL = 800  # bytes; about 600 were measured, for trials with short details
 
 
 def command(
@@ -28,35 +34,46 @@ def command(
         ),
     ] = None,
     device: Annotated[str | None, typer.Option(metavar="NAME", help="Only this device model's.")] = None,
+    force: options.Force = False,
     db: options.Database = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Write the winners, with their evidence, to a file that another machine can import or serve from."""
     form = form or (Format.CSV if file.lower().endswith(".csv") else Format.JSON)
-    snapshot = _read(db, kernel, fields, device, everything)
+    snapshot, trials = _NOTHING, 0
+    try:
+        with browse(db) as store:
+            snapshot, selection = _read(store, kernel, fields, device, everything)
+            if snapshot.studies:  # a slip in --db must not leave an empty export, even with --force
+                trials = export(
+                    snapshot, file, form, everything, selection=selection, database=db, force=force
+                )
+    except MissingStoreError as error:
+        notice(str(error))
     winners = sum(record.winner is not None for record in snapshot.studies)
-    # An empty export must not take the place of a good one because of a slip in --db.
-    trials = export(snapshot, file, form, everything) if snapshot.studies else 0
-    if as_json and file != STANDARD_OUTPUT:
+    if as_json and file not in STANDARD_OUTPUT:
         print_json({"file": file, "format": form, "winners": winners, "trials": trials})
     if not snapshot.studies:
         notice("nothing is stored that matches, so nothing was written")
         raise typer.Exit(1)
-    notice(f"wrote {file}: {winners} winner{'s' * (winners != 1)}, {trials} trial{'s' * (trials != 1)}")
+    if file not in STANDARD_OUTPUT:
+        notice(f"wrote {file}: {winners} winner{'s' * (winners != 1)}, {trials} trial{'s' * (trials != 1)}")
 
 
 def _read(
-    db: str | None, kernel: str | None, words: list[str] | None, device: str | None, everything: bool
-) -> Snapshot:
-    try:
-        with browse(db) as store:
-            if kernel is None:
-                return store.snapshot(None, device, everything)
-            if not (chosen := select(store.kernels(), kernel, words)):
-                return _NOTHING
-            schema, fields = chosen
-            snapshot = store.snapshot(schema.name, device, everything)
-    except MissingStoreError as error:
-        notice(str(error))
-        return _NOTHING
-    return replace(snapshot, studies=[r for r in snapshot.studies if fields.items() <= r.study.shape.items()])
+    store: Store, kernel: str | None, words: list[str] | None, device: str | None, everything: bool
+) -> tuple[Snapshot, Iterable[StoredTrial]]:
+    """What to write, and all the trials that pass the filters."""
+    fields: dict[str, Any] = {}
+    if kernel is not None:
+        if not (chosen := select(store.kernels(), kernel, words)):
+            return _NOTHING, ()
+        schema, fields = chosen
+        kernel = schema.name
+    if everything:
+        count = count_trials(store, kernel, device)
+        advice = "export each KERNEL or --device to a file of its own, or leave out --all"
+        require_memory(count * _MEMORY_PER_TRIAL, f"exporting {count:,} trials", advice)
+    snapshot = store.snapshot(kernel, device, everything)
+    studies = [record for record in snapshot.studies if fields.items() <= record.study.shape.items()]
+    return replace(snapshot, studies=studies), each_trial(store, kernel, fields, device)

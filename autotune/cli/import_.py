@@ -6,7 +6,7 @@ import typer
 
 from tiletune.autotune.cli import options
 from tiletune.autotune.cli.output import print_json, print_line
-from tiletune.autotune.exchange.document import read_file
+from tiletune.autotune.exchange.loading import read_export
 from tiletune.autotune.store.store import Store
 
 
@@ -18,7 +18,7 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Merge an export into the database. Importing it again changes nothing."""
-    snapshot = read_file("/dev/stdin" if file == "-" else file)
+    snapshot = read_export("/dev/stdin" if file == "-" else file)
     with Store.open(db) as store:
         merged = store.merge(snapshot)
     known = sum(len(record.trials) for record in snapshot.studies) - merged.trials

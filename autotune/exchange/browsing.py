@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tiletune.autotune.exchange.document import read_file
+from tiletune.autotune.exchange.loading import read_export
 from tiletune.autotune.store.location import MissingStoreError, is_export, locate
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.schema import Schema
@@ -17,7 +17,7 @@ def browse(source: str | None) -> Iterator[Store]:
     path = locate(source).path
     if path and is_export(path):
         with tempfile.TemporaryDirectory() as folder, Store.open(Path(folder, "export.db")) as store:
-            store.merge(read_file(path))
+            store.merge(read_export(path))
             yield store
     else:
         with Store.open(source, read_only=True) as store:

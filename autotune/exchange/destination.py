@@ -4,6 +4,7 @@ We write where there is nothing, or a file of the kind being written that loses 
 takes `--force`. The database in use and the files that SQLite keeps beside a database are never written.
 """
 
+import codecs
 import os
 import re
 import secrets
@@ -13,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import TextIO, cast
 
 from tiletune.autotune.store.location import is_database, is_export, locate
 from tiletune.autotune.values.errors import InputError, StoreError
@@ -98,7 +99,8 @@ class Destination:
     def writing(self) -> Iterator[TextIO]:
         """`replacing` for text, which may also go to a stream."""
         if self.name in STANDARD_OUTPUT:
-            yield sys.stdout
+            sys.stdout.flush()
+            yield cast(TextIO, codecs.getwriter("utf-8")(sys.stdout.buffer))  # whatever the locale
         elif self.is_stream:
             with self._explaining(), Path(self.name).open("w", encoding="utf-8", newline="") as file:
                 yield file

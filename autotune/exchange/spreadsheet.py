@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from tiletune.autotune.store.stored import StudyRecord
 from tiletune.autotune.values.mappings import spell
-from tiletune.autotune.values.records import Trial
+from tiletune.autotune.values.records import Study, Trial
 
 _FIRST = ("kernel", "device", "name")
 _LAST = (
@@ -23,30 +23,30 @@ def write(rows: Sequence[tuple[StudyRecord, Trial]], file: TextIO) -> None:
     """A row for each trial, with a column for each field and each knob."""
     fields = dict.fromkeys(f"shape.{name}" for record, _ in rows for name in record.study.shape)
     knobs = dict.fromkeys(f"config.{name}" for _, trial in rows for name in trial.config)
-    columns = [*_FIRST, *fields, *knobs, *_LAST]
+    columns = [_cell(heading) for heading in (*_FIRST, *fields, *knobs, *_LAST)]
     file.write("\ufeff")  # without it Excel does not read UTF-8
     writer = csv.writer(file)
-    writer.writerow(map(_cell, columns))
+    writer.writerow(columns)
     for record, trial in rows:
-        values = _values(record, trial)
-        writer.writerow(_cell(values.get(column)) for column in columns)
+        row = cells(record.study, trial)
+        row |= {"name": _cell(record.workload.name), "winner": _cell(trial == record.winner)}
+        writer.writerow(row.get(column, "") for column in columns)
 
 
-def _values(record: StudyRecord, trial: Trial) -> dict[str, Any]:
-    study = record.study
-    return {
+def cells(study: Study, trial: Trial) -> dict[str, str]:
+    """By heading, the cells that never change for a trial."""
+    values = {
         "kernel": study.kernel,
         "device": study.device.name,
-        "name": record.workload.name,
         **{f"shape.{name}": value for name, value in study.shape.items()},
         **{f"config.{name}": value for name, value in trial.config.items()},
         **{name: getattr(trial, name) for name in _LAST if hasattr(trial, name)},
-        "winner": trial == record.winner,
         "simulated": study.device.simulated,
         "measured_at": f"{trial.measured_at:%Y-%m-%dT%H:%M:%SZ}",
         "kernel_version": study.version,
         **asdict(study.environment),
     }
+    return {_cell(heading): _cell(value) for heading, value in values.items()}
 
 
 def _cell(value: Any) -> str:

@@ -20,11 +20,11 @@ _INVALIDITY = {
 def write(rows: Sequence[tuple[StudyRecord, Trial]], file: TextIO) -> None:
     file.write('{"schema_version": "1.0.0", "metadata": {"timeunit": "milliseconds"}, "results": [')
     for number, (record, trial) in enumerate(rows):
-        file.write((",\n" if number else "\n") + json.dumps(_result(record.study, trial)))
+        file.write((",\n" if number else "\n") + json.dumps(result(record.study, trial)))
     file.write("\n]}\n")
 
 
-def _result(study: Study, trial: Trial) -> dict[str, Any]:
+def result(study: Study, trial: Trial) -> dict[str, Any]:
     times_ms = [trial.latency_us / 1000] if trial.ok and trial.latency_us is not None else []
     return {
         "timestamp": trial.measured_at.isoformat(),

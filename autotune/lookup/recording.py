@@ -5,17 +5,19 @@ import json
 import os
 import re
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from tiletune.autotune.lookup.query import Call
-from tiletune.autotune.values.catalog import builtin_schemas
-from tiletune.autotune.values.errors import TiletuneError
+from tiletune.autotune.values.catalog import builtin_schemas, installed_targets
+from tiletune.autotune.values.errors import InputError, TiletuneError
 
 # The longest suite that `tiletune tune` reads.
 MAX_SHAPES = 10_000
 _LOCK_WAIT_S = 1.0
-_STARTS_A_SUITE = re.compile(rb"(\xef\xbb\xbf)?\s*(\{.*\}\s*)?")
+_SUITE_OPENING = re.compile(rb'\s*\{.*"kernel"', re.IGNORECASE)
+_KERNEL_PLACE = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
 
 
 class RecordingError(TiletuneError):
@@ -37,11 +39,16 @@ class Recorder:
         self.path = path
         self._rows: set[int] = set()
         self._read_to = 0
+        self._checked_inode: int | None = None
 
     def add(self, row: bytes) -> None:
         try:
+            if not self._is_as_checked():
+                self._rows, self._read_to = set(), 0
+                _check(self.path)
             with self.path.open("a+b") as file:
                 _lock(file)
+                self._checked_inode = os.fstat(file.fileno()).st_ino
                 ends_mid_line = self._catch_up(file)
                 if hash(row) in self._rows:
                     return
@@ -50,19 +57,53 @@ class Recorder:
                 file.write(b"\n" * ends_mid_line + row + b"\n")
         except OSError as error:
             raise RecordingError(f"cannot write {self.path}: {error.strerror}") from None
+        except InputError as error:
+            raise RecordingError(str(error)) from None
+
+    def _is_as_checked(self) -> bool:
+        """False once the file is deleted, replaced or cut short."""
+        with suppress(FileNotFoundError):
+            status = self.path.stat()
+            return status.st_ino == self._checked_inode and status.st_size >= self._read_to
+        return False
 
     def _catch_up(self, file: BinaryIO) -> bool:
         """Learns the rows added since the last look, and says whether the last of them lacks its newline."""
-        if os.fstat(file.fileno()).st_size < self._read_to:
-            self._rows, self._read_to = set(), 0
         file.seek(self._read_to)
         line = b"\n"
         for line in file:
-            if self._rows <= {hash(b"")} and not _STARTS_A_SUITE.fullmatch(line):
-                raise RecordingError(f"{self.path} is not a suite in JSON Lines, and adding would spoil it")
             self._rows.add(hash(line.strip()))
             self._read_to += len(line) if line.endswith(b"\n") else 0
         return not line.endswith(b"\n")
+
+
+def _check(path: Path) -> None:
+    # It brings SQLAlchemy, which a program that records nothing need not wait for.
+    from tiletune.autotune.exchange.destination import Destination, FileKind
+
+    kind = FileKind("a suite in JSON Lines", _SUITE_OPENING, _fault_of_suite)
+    destination = Destination(str(path), kind, advice="name another file")
+    if destination.is_stream:
+        raise RecordingError(f"{path} is a pipe or a device, and must be a file")
+    destination.check()
+
+
+def _fault_of_suite(path: Path) -> str | None:
+    """A data set may have a `kernel` column too, so the test is whether `tiletune tune` would read it."""
+    from tiletune.autotune.suites.files import read_text
+    from tiletune.autotune.suites.read import parse_suite
+
+    try:
+        with path.open("rb") as file:
+            _lock(file)  # so that no row is seen half written
+            text = read_text(path, "suite")
+        installed = installed_targets()
+        for entry in parse_suite(text, path):
+            if entry.kernel not in installed and not _KERNEL_PLACE.fullmatch(entry.kernel):
+                raise InputError(f"{entry.place}: there is no such kernel")
+    except InputError as error:
+        return f"is not a suite in JSON Lines that can be tuned ({error})"
+    return None
 
 
 def _lock(file: BinaryIO) -> None:

@@ -14,7 +14,7 @@ from tiletune.autotune.values.catalog import builtin_schemas
 from tiletune.autotune.values.errors import InputError, unknown
 from tiletune.autotune.values.fields import Field
 
-__all__ = ["Entry", "builtin_suites", "read_suite", "to_json_lines"]
+__all__ = ["Entry", "builtin_suites", "parse_suite", "read_suite", "to_json_lines"]
 
 MAX_SHAPES = 10_000
 _BUILTIN = importlib.resources.files("tiletune.autotune.suites") / "builtin"
@@ -30,10 +30,18 @@ def read_suite(name_or_path: str | Path) -> list[Entry]:
     source, path = str(name_or_path), Path(name_or_path)
     if source in builtin_suites():
         rows = json_lines.rows((_BUILTIN / f"{source}.jsonl").read_text("utf-8"), f"suite {source}")
-    elif source.isidentifier() and len(source) < 80 and not path.exists():
+        return _entries(rows, path)
+    if source.isidentifier() and len(source) < 80 and not path.exists():
         raise unknown("suite or file", source, builtin_suites())
-    else:
-        rows = _rows_of_file(path)
+    return parse_suite(read_text(path, "suite"), path)
+
+
+def parse_suite(text: str, path: Path) -> list[Entry]:
+    """`read_suite` for a file that has been read."""
+    return _entries(_rows(text, path), path)
+
+
+def _entries(rows: Iterable[tuple[str, dict[str, Any]]], path: Path) -> list[Entry]:
     entries: list[Entry] = []
     for place, row in rows:
         with blaming(place):
@@ -41,7 +49,7 @@ def read_suite(name_or_path: str | Path) -> list[Entry]:
                 raise InputError(f"too many shapes: the limit for a suite is {MAX_SHAPES}")
             entries.append(_checked(_entry(row, place, path.parent)))
     if not entries:
-        raise InputError(f"{source} holds no shapes")
+        raise InputError(f"{path} holds no shapes")
     return entries
 
 
@@ -49,8 +57,7 @@ def to_json_lines(entries: Iterable[Entry]) -> str:
     return "".join(json.dumps(entry.to_json()) + "\n" for entry in entries)
 
 
-def _rows_of_file(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    text = read_text(path, "suite")
+def _rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     if tunableop.recognises(text):
         return tunableop.rows(text, str(path))
     if text.lstrip()[:1] in ("{", "") or path.suffix.lower() in (".jsonl", ".ndjson", ".json"):

@@ -9,6 +9,7 @@ from typing import Any
 
 from tiletune.autotune.suites.entry import blaming
 from tiletune.autotune.values.errors import InputError
+from tiletune.autotune.values.fields import as_typed
 
 DELIMITERS = ",;\t"
 MAX_TITLE_LINES = 100
@@ -91,7 +92,7 @@ def _value(column: str, cell: str) -> str:
         return scientific[1] + scientific[2]
     if not _LIST.fullmatch(cell):
         return cell
-    items = re.findall(r"\d+", cell)
+    items = re.findall(r"\d+", as_typed(column, cell))
     if any(len(item) > 1 and item.startswith("0") for item in items):
         raise InputError(f"{column} is {cell[:80]!r}: write numbers without thousands separators")
     return ",".join(items)

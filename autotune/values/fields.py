@@ -77,7 +77,7 @@ def as_typed(name: str, text: str) -> str:
     """
     if _GROUPED.fullmatch(text) and int(text.replace(",", "")).bit_count() == 1:
         items = ",".join(str(int(item)) for item in text.split(","))
-        raise _ambiguous(name, text, f"'[{items}]'" if items == text else items)
+        raise _ambiguous(name, text, f"[{items}]" if items == text else items)
     _refuse_zero_group(name, text)
     return text
 

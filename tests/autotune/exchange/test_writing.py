@@ -61,32 +61,15 @@ def test_t4_meets_the_schema_that_kernel_tuner_ships(tuned, tmp_path):
     assert not validator.is_valid(document)
 
 
-def test_an_export_never_overwrites_a_database(tuned):
-    with pytest.raises(InputError, match="is a database"):
-        written(tuned, Path(tuned.name), Format.JSON)
-    assert len(tuned.trials().items) == 9
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "kind"),
-    [
-        ("my.py", "import torch\n", "Python source"),
-        ("shapes.csv", "kernel;m;n;k\ngemm;1;2;3\n", "a suite"),
-        ("shapes.jsonl", '{"kernel": "my.py:scale", "n": 5}\n', "a suite"),
-    ],
-)
-def test_nor_a_kernels_file_or_a_suite(tuned, tmp_path, name, text, kind):
-    (tmp_path / name).write_text(text)
-    with pytest.raises(InputError, match=f"is {kind}"):
-        written(tuned, tmp_path / name, Format.CSV)
-    assert (tmp_path / name).read_text() == text
-
-
 @pytest.mark.parametrize("form", Format)
-@pytest.mark.parametrize("everything", [False, True])
-def test_it_replaces_an_earlier_export(tuned, tmp_path, form, everything):
-    written(tuned, tmp_path / "a", form, everything)
-    assert written(tuned, tmp_path / "a", Format.JSON).startswith('{"format": "tiletune"')
+@pytest.mark.parametrize(
+    "text", ['{"hidden_size": 64}', "kernel,device,name\ngemm,a,b\n", '{"schema_version": "1"}']
+)
+def test_a_file_of_another_kind_is_kept(tuned, tmp_path, form, text):
+    (tmp_path / "a").write_text(text)
+    with pytest.raises(InputError, match=f"is not a {form.upper()} export.*--force"):
+        written(tuned, tmp_path / "a", form)
+    assert (tmp_path / "a").read_text() == text
 
 
 def test_a_write_that_fails_leaves_the_old_file_and_no_other(tuned, tmp_path, monkeypatch):
@@ -95,8 +78,8 @@ def test_a_write_that_fails_leaves_the_old_file_and_no_other(tuned, tmp_path, mo
         raise OSError(28, "No space left on device")
 
     (tmp_path / "out").mkdir()
-    (tmp_path / "out/a").write_text("old")
+    old = written(tuned, tmp_path / "out/a", Format.T4)
     monkeypatch.setattr("tiletune.autotune.exchange.t4.write", run_out)
     with pytest.raises(InputError, match="No space left"):
         written(tuned, tmp_path / "out/a", Format.T4)
-    assert [file.read_text() for file in (tmp_path / "out").iterdir()] == ["old"]
+    assert [file.read_text() for file in (tmp_path / "out").iterdir()] == [old]
