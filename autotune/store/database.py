@@ -1,9 +1,11 @@
 """Transactions, with every failure turned into a StoreError that names its cause."""
 
+import os
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import sqlalchemy as sa
 
@@ -95,3 +97,7 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+        if self.location.path and not self.read_only:
+            # The last connection to close puts the log on the disk. Where others are open, we do.
+            with suppress(OSError), Path(f"{self.location.path}-wal").open("rb") as log:
+                os.fsync(log.fileno())

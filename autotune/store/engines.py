@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tiletune.autotune.store.location import Location
+from tiletune.autotune.store.location import Location, is_on_network
 from tiletune.autotune.values.errors import StoreError
 
 
@@ -19,8 +19,10 @@ def make_engine(location: Location, read_only: bool, wait_s: float) -> sa.Engine
 
 
 def _sqlite(path: Path, read_only: bool, wait_s: float) -> sa.Engine:
+    on_network = is_on_network(path)
+
     def connect() -> sqlite3.Connection:
-        uri = f"{path.as_uri()}?{_reading_mode(path) if read_only else 'mode=rwc'}"
+        uri = f"{path.as_uri()}?{_reading_mode(path, on_network) if read_only else 'mode=rwc'}"
         # No isolation level: `Database` begins transactions itself, so that DDL and reads are inside them.
         connection = sqlite3.connect(uri, wait_s, isolation_level=None, check_same_thread=False, uri=True)
         if read_only:
@@ -28,7 +30,7 @@ def _sqlite(path: Path, read_only: bool, wait_s: float) -> sa.Engine:
         else:
             connection.execute("PRAGMA foreign_keys = ON")
             # With a write-ahead log, a commit then survives the process's death with no wait for the disk.
-            connection.execute("PRAGMA synchronous = NORMAL")
+            connection.execute(f"PRAGMA synchronous = {'FULL' if on_network else 'NORMAL'}")
         return connection
 
     if read_only and not os.access(path.parent, os.W_OK):
@@ -37,8 +39,10 @@ def _sqlite(path: Path, read_only: bool, wait_s: float) -> sa.Engine:
     return sa.create_engine("sqlite://", creator=connect, poolclass=sa.QueuePool, max_overflow=-1)
 
 
-def _reading_mode(path: Path) -> str:
+def _reading_mode(path: Path, on_network: bool) -> str:
     """The mode in which reading neither changes the file nor leaves others beside it."""
+    if on_network and Path(f"{path}-journal").exists():
+        return "mode=rw"  # nothing can be read until what a killed writer left is rolled back
     if any(Path(f"{path}-{log}").exists() for log in ("wal", "journal")):
         return "mode=ro"  # a connection that may write would fold the log into the file
     if not os.access(path.parent, os.W_OK):

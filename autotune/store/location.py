@@ -1,8 +1,9 @@
 """Where a database is, from what the user typed."""
 
 import os
+import re
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +11,11 @@ import platformdirs
 import sqlalchemy as sa
 
 from tiletune.autotune.values.errors import StoreError
+
+_MOUNTS = Path("/proc/self/mounts")
+_NETWORK_SYSTEMS = frozenset(
+    ("nfs", "nfs4", "cifs", "smb3", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "panfs", "fuse.glusterfs")
+)
 
 
 class MissingStoreError(StoreError):
@@ -57,6 +63,18 @@ def _file(text: str) -> Location:
         raise StoreError("an in-memory database would lose every trial: name a file")
     path = Path(os.path.realpath(os.path.expanduser(text)))  # noqa: PTH111  (Path's raises on ~nobody)
     return Location(sa.URL.create("sqlite", database=str(path)), str(path), path)
+
+
+def is_on_network(path: Path) -> bool:
+    """Whether other machines may have the file open too, as a home folder on a cluster."""
+    system = ""
+    with suppress(OSError):
+        for line in _MOUNTS.read_bytes().splitlines():  # a mount comes after those that it covers
+            _, escaped, kind = line.split(b" ")[:3]
+            folder = re.sub(rb"\\([0-7]{3})", lambda digits: bytes([int(digits[1], 8)]), escaped)
+            if path.is_relative_to(os.fsdecode(folder)):
+                system = kind.decode()
+    return system in _NETWORK_SYSTEMS
 
 
 def is_export(source: str | Path) -> bool:

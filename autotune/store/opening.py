@@ -12,7 +12,13 @@ import sqlalchemy as sa
 
 from tiletune import migrations
 from tiletune.autotune.store.database import Database, sqlite_too_old
-from tiletune.autotune.store.location import Location, MissingStoreError, default_path, is_export
+from tiletune.autotune.store.location import (
+    Location,
+    MissingStoreError,
+    default_path,
+    is_export,
+    is_on_network,
+)
 from tiletune.autotune.values.errors import StoreError
 from tiletune.autotune.values.records import now
 
@@ -41,7 +47,7 @@ def open_database(location: Location, read_only: bool, create: bool, wait_s: flo
             if revision is None and not location.path:
                 _need_unicode(database)
             if not read_only and location.path:
-                _use_write_ahead_log(database)
+                _choose_journal(database, location.path)
             if not read_only and revision != known_revisions()[-1]:
                 migrate(database)
     except BaseException:
@@ -109,13 +115,15 @@ def _revision(connection: sa.Connection, name: str) -> str | None:
     return revision
 
 
-def _use_write_ahead_log(database: Database) -> None:
+def _choose_journal(database: Database, path: Path) -> None:
+    # A write-ahead log is kept in order through shared memory, so two machines would damage the file.
+    mode = "DELETE" if is_on_network(path) else "WAL"
     # When two processes switch at once, SQLite refuses one outright instead of making it wait.
     deadline = time.monotonic() + database.wait_s
     while True:
         try:
             with database.engine.connect() as connection:
-                connection.exec_driver_sql("PRAGMA journal_mode = WAL").all()
+                connection.exec_driver_sql(f"PRAGMA journal_mode = {mode}").all()
             return
         except sa.exc.OperationalError as error:
             if "BUSY" not in getattr(error.orig, "sqlite_errorname", "") or time.monotonic() > deadline:
