@@ -1,9 +1,11 @@
 """What the kernels' torch operators share.
 
-A public function calls its tunable directly, which is the quick way, unless it is being traced. Then it calls
-its operator, which looks the configuration up when it runs, with the real sizes.
+A public function calls its tunable directly, which is the quick way, unless it is being traced or is given
+a tensor subclass. Then it calls its operator, which looks the configuration up when it runs, with the real
+sizes. On the way there a subclass has its say: the result of a collective waits for it, and is unwrapped.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -12,27 +14,65 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from tiletune.autotune.declare.tunable import Tunable
 from tiletune.autotune.values.errors import InputError
+from tiletune.kernels.common.checks import PLAIN_TENSORS, check_operand, forbid_negated
 
 F = TypeVar("F", bound=Callable[..., Any])
-_REAL = (torch.Tensor, torch.nn.Parameter)
+_USUAL_TYPES = frozenset({*PLAIN_TENSORS, type(None), float, int})
 
 
-def is_traced(first: Any) -> bool:
+def needs_operator(*arguments: Any) -> bool:
     """A tracer that records real tensors, as `make_fx` can, would miss a launch that is no operator."""
     if torch.compiler.is_compiling():
         return True
     if torch._C._is_tracing():  # its graphs lose an operator's writes in place
         raise InputError("torch.jit.trace cannot record a tiletune kernel: use torch.compile or torch.export")
-    return is_in_torch_dispatch_mode() or (type(first) not in _REAL and isinstance(first, torch.Tensor))
+    if is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active():
+        return True
+    return not _USUAL_TYPES.issuperset(map(type, arguments)) and any(map(_holds_subclass, arguments))
+
+
+def _holds_subclass(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else (value,)
+    return any(type(item) not in PLAIN_TENSORS and isinstance(item, torch.Tensor) for item in items)
+
+
+def check_operands(**arguments: Any) -> None:
+    """What must be refused before an operator is called, since torch would never let it reach the checks."""
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+    device = None
+    for name, tensor in tensors.items():
+        check_operand(name, tensor, device)
+        device = tensor.device
+
+
+def writing_operator(name: str, *written: str) -> Callable[[Callable[..., None]], Any]:
+    """Declares an operator that writes in place.
+
+    torch's own handling of lazily negated tensors fails on these, so they pass it by and reach the checks.
+    torch.compile shows the negation only to the operator's fake.
+    """
+
+    def declare(function: Callable[..., None]) -> Any:
+        def fake(*arguments: Any) -> None:
+            for parameter, value in zip(inspect.signature(function).parameters, arguments, strict=True):
+                for item in value if isinstance(value, list | tuple) else (value,):
+                    if isinstance(item, torch.Tensor):
+                        forbid_negated(parameter, item)
+
+        operator = torch.library.custom_op(name, function, mutates_args=written)
+        operator.register_fake(fake)
+        torch.library.impl(name, "Negative", torch.library.fallthrough_kernel)
+        return operator
+
+    return declare
 
 
 def constant(value: Any) -> Any:
     """Pins a number that torch.compile made symbolic to its present value, so that a text can hold it."""
-    from torch.fx.experimental.symbolic_shapes import (
-        guard_scalar,
-    )  # slow, and only tracing needs it
-
-    return guard_scalar(value) if isinstance(value, (int, float)) else value
+    if torch.compiler.is_compiling() and isinstance(value, (int, float)):
+        # Slow to import, but the compiler has done that.
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    return value
 
 
 def encode_config(config: Mapping[str, Any] | None) -> str | None:
@@ -45,7 +85,10 @@ def decode_config(text: str | None) -> dict[str, str] | None:
 
 
 def fronts(kernel: Tunable) -> Callable[[F], F]:
-    """Marks a public function as the face of `kernel`, for `tiletune.explain`."""
+    """Marks a public function as the face of `kernel`, for `tiletune.explain`.
+
+    The kernel's `served_by` is the link back, which must hold before this function's module is imported.
+    """
 
     def mark(function: F) -> F:
         function.tunable = kernel  # type: ignore[attr-defined]

@@ -5,7 +5,13 @@ from typing import Any
 
 import torch
 
-from tiletune.kernels.common.operators import decode_config, encode_config, fronts, is_traced
+from tiletune.kernels.common.operators import (
+    check_operands,
+    decode_config,
+    encode_config,
+    fronts,
+    needs_operator,
+)
 from tiletune.kernels.divmod import tunable
 
 
@@ -17,7 +23,8 @@ def fast_divmod(
 
     `x` is uint32, or int32 with its bits read as unsigned. The results have its shape and dtype.
     """
-    if is_traced(x):
+    if needs_operator(x):
+        check_operands(x=x)
         return _operator(x, divisor, encode_config(config))
     return tunable.fast_divmod(x, divisor, config=config)
 

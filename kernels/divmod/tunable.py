@@ -43,4 +43,5 @@ fast_divmod = tunable(
     default={"block": 1024, "num_warps": 4, "evict_first": False},
     bytes=lambda n: 12 * n,
     baselines={"eager": _eager, "torch.compile": Prepared(_compiled, slow=True)},
+    served_by="tiletune.kernels.divmod.api:fast_divmod",
 )(launch_divmod)

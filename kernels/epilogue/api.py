@@ -5,8 +5,13 @@ from typing import Any
 
 import torch
 
-from tiletune.kernels.common.checks import forbid_gradient
-from tiletune.kernels.common.operators import decode_config, encode_config, fronts, is_traced
+from tiletune.kernels.common.operators import (
+    check_operands,
+    decode_config,
+    encode_config,
+    fronts,
+    needs_operator,
+)
 from tiletune.kernels.epilogue import tunable
 from tiletune.kernels.epilogue.arguments import Factor
 
@@ -27,12 +32,11 @@ def linear_combination(
     `alpha` and `beta` are numbers, or tensors of one element that are read on the device. Where `beta` is 0,
     `source` is not read. `activation` is None, "relu", "silu", "gelu" or "gelu_tanh".
     """
-    if not is_traced(acc):
+    if not needs_operator(acc, source, alpha, beta):
         return tunable.linear_combination(
             acc, source, alpha=alpha, beta=beta, activation=activation, out_dtype=out_dtype, config=config
         )
-    for name, value in (("acc", acc), ("source", source), ("alpha", alpha), ("beta", beta)):
-        forbid_gradient(name, value)
+    check_operands(acc=acc, source=source, alpha=alpha, beta=beta)
     return _operator(
         acc,
         source,

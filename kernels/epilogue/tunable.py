@@ -88,4 +88,5 @@ linear_combination = tunable(
     default=_default,
     bytes=_bytes,
     baselines={"eager": _eager},
+    served_by="tiletune.kernels.epilogue.api:linear_combination",
 )(launch_linear_combination)

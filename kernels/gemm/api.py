@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tiletune.kernels.common.operators import encode_config, fronts, is_traced
+from tiletune.kernels.common.operators import encode_config, fronts, needs_operator
 from tiletune.kernels.epilogue.arguments import Factor
 from tiletune.kernels.gemm import eager, operators
 from tiletune.kernels.gemm.arguments import Call, check_call, split_list
@@ -36,7 +36,8 @@ def grouped_gemm(
     `offs` is int32 [G], on the device. Rows past the last offset come back as zeros. `bias` is [G,N].
     """
     call = Call(a, b, offs, bias, source, alpha, beta, activation, out_dtype, out)
-    return _trace(call, True, config) if is_traced(a) else eager.run(call, True, config)
+    run = _run_operator if needs_operator(a, b, offs, bias, source, alpha, beta, out) else eager.run
+    return run(call, True, config)
 
 
 @fronts(GEMM)
@@ -55,7 +56,8 @@ def gemm(
 ) -> Tensor:
     """Multiplies `a` [M,K] by `b` [K,N]. `bias` is [N]."""
     call = Call(a, b, None, bias, source, alpha, beta, activation, out_dtype, out)
-    return _trace(call, False, config) if is_traced(a) else eager.run(call, False, config)
+    run = _run_operator if needs_operator(a, b, bias, source, alpha, beta, out) else eager.run
+    return run(call, False, config)
 
 
 @fronts(GROUPED_GEMM_LIST)
@@ -75,8 +77,8 @@ def grouped_gemm_list(
     """Multiplies each `a_list[i]` by `b_list[i]`, each of its own M, N and K, in one launch."""
     options = {"bias": bias, "source": source, "activation": activation, "out_dtype": out_dtype, "out": out}
     is_list = isinstance(a_list, list | tuple)
-    if is_list and a_list and not is_traced(a_list[0]):
-        return GROUPED_GEMM_LIST(a_list, b_list, alpha=alpha, beta=beta, config=config, **options)
+    if is_list and a_list and not needs_operator(a_list, b_list, bias, source, alpha, beta, out):
+        return eager.run_list(a_list, b_list, config, alpha=alpha, beta=beta, **options)
     calls = split_list(a_list, b_list, alpha=alpha, beta=beta, **options)
     outs = [_output(call) for call in calls]
     if calls:
@@ -101,7 +103,7 @@ def _plain_arguments(call: Call, config: Knobs) -> tuple[Any, ...]:
     return *tensors, *numbers, call.activation, encode_config(config)
 
 
-def _trace(call: Call, grouped: bool, config: Knobs) -> Tensor:
+def _run_operator(call: Call, grouped: bool, config: Knobs) -> Tensor:
     check_call(call, grouped)
     out, in_place = _output(call), call.source is not None and call.source is call.out
     source = None if in_place else call.source

@@ -1,12 +1,13 @@
 """A GEMM call's arguments: their checks, and the shape that they make."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from tiletune.autotune.values.errors import InputError
 from tiletune.kernels.common.checks import FLOATS, check_tensor, check_writable
+from tiletune.kernels.common.overlap import access, check_all_apart, check_pair_apart
 from tiletune.kernels.epilogue.arguments import (
     Factor,
     activation_name,
@@ -84,17 +85,45 @@ def check_call(call: Call, grouped: bool, index: int | None = None, factors: int
 
 def check_apart(call: Call) -> None:
     """`out` may be `source`, but a program must not write what another has yet to read."""
-    out = call.out
-    if out is None or not out.numel():
+    a, b, offs, bias, source, alpha, beta, _, _, out, _ = call
+    if out is None:
         return
-    for name, read in (("a", call.a), ("b", call.b), ("bias", call.bias), ("source", call.read_source)):
-        if read is None or not read.numel():
-            continue
-        gap = out.data_ptr() - read.data_ptr()
-        if name == "source" and gap == 0 and (read.stride(), read.dtype) == (out.stride(), out.dtype):
-            continue
-        if gap == 0 or (-out.nbytes < gap < read.nbytes and out.is_contiguous() and read.is_contiguous()):
-            raise InputError(f"out overlaps {name} in memory; it may be source itself, but no other input")
+    check_pair_apart("out", out, "a", a)
+    check_pair_apart("out", out, "b", b)
+    if offs is not None:
+        check_pair_apart("out", out, "offs", offs)
+    if bias is not None:
+        check_pair_apart("out", out, "bias", bias)
+    if source is not None and not _is_same_view(source, out) and call.read_source is not None:
+        check_pair_apart("out", out, "source", source)
+    # isinstance(x, Tensor) is slow to say no.
+    if type(alpha) is not float and isinstance(alpha, Tensor):
+        check_pair_apart("out", out, "alpha", alpha)
+    if type(beta) is not float and isinstance(beta, Tensor):
+        check_pair_apart("out", out, "beta", beta)
+
+
+def check_list_apart(a_list: Sequence[Tensor], b_list: Sequence[Tensor], options: Mapping[str, Any]) -> None:
+    """The problems run side by side, so no `out` may meet what any of them reads or writes."""
+    outs, beta = options["out"], options["beta"]
+    reads = {name: options[name] for name in ("alpha", "beta") if isinstance(options[name], Tensor)}
+    for name, items in (("a_list", a_list), ("b_list", b_list), ("bias", options["bias"] or ())):
+        reads |= {f"{name}[{i}]": item for i, item in enumerate(items)}
+    if isinstance(beta, Tensor) or beta != 0:
+        sources = enumerate(options["source"] or ())
+        reads |= {f"source[{i}]": source for i, source in sources if not _is_same_view(source, outs[i])}
+    check_all_apart(
+        [access(f"out[{i}]", out, writes=True) for i, out in enumerate(outs) if out.numel()]
+        + [access(name, read) for name, read in reads.items() if read.numel()]
+    )
+
+
+def _is_same_view(source: Tensor, out: Tensor) -> bool:
+    """The two have one shape. The stride of a lone row or column means nothing."""
+    return source is out or (
+        (source.data_ptr(), source.dtype) == (out.data_ptr(), out.dtype)
+        and all(size < 2 or source.stride(dim) == out.stride(dim) for dim, size in enumerate(out.shape))
+    )
 
 
 def common_fields(calls: Sequence[Call]) -> dict[str, Any]:

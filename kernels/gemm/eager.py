@@ -1,6 +1,6 @@
 """The quick way from a call to its launch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,17 +8,23 @@ from torch import Tensor
 
 from tiletune.autotune.lookup.memo import Memo
 from tiletune.kernels.common.checks import tangents_are_on
-from tiletune.kernels.gemm.arguments import Call
+from tiletune.kernels.gemm.arguments import Call, check_list_apart
 from tiletune.kernels.gemm.launcher import Launch
-from tiletune.kernels.gemm.tunable import GEMM, GROUPED_GEMM
+from tiletune.kernels.gemm.tunable import GEMM, GROUPED_GEMM, GROUPED_GEMM_LIST
 
 _launches: Memo[Launch] = Memo()
 
 
 def _facts(x: Any) -> Any:
-    """All that the checks, the look-up and the launch read from an argument."""
+    """All that the checks, the look-up and the launch read from an argument, overlaps aside.
+
+    No tensor subclass that wraps another comes this way: `needs_operator` has seen to that.
+    """
     if isinstance(x, Tensor):
-        return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.requires_grad
+        address, offset = x.data_ptr(), x.storage_offset()
+        # As `has_memory`, but with no second call for the address.
+        alignment = address & 15 if address > (offset and offset * x.itemsize) else None
+        return x.shape, x.stride(), x.dtype, x.device, alignment, x.requires_grad, x.is_neg()
     return type(x)
 
 
@@ -27,7 +33,7 @@ def _key(call: Call, grouped: bool, config: Mapping[str, Any] | None) -> tuple[A
     return (
         _facts(a),
         _facts(b),
-        _facts(offs),
+        offs is None or _facts(offs),
         bias is None or _facts(bias),
         source is None or _facts(source),
         out is None or _facts(out),
@@ -56,3 +62,12 @@ def run(call: Call, grouped: bool, config: Mapping[str, Any] | None) -> Tensor:
         )
         launch = _launches.keep(key, Launch(call, knobs)) if key else Launch(call, knobs)
     return launch(call)
+
+
+def run_list(
+    a_list: Sequence[Tensor], b_list: Sequence[Tensor], config: Mapping[str, Any] | None, **options: Any
+) -> list[Tensor]:
+    knobs = GROUPED_GEMM_LIST.choose((a_list, b_list), options, config)  # which checks each problem
+    if options["out"] is not None:
+        check_list_apart(a_list, b_list, options)
+    return GROUPED_GEMM_LIST.launch(a_list, b_list, **options, **knobs)

@@ -5,16 +5,14 @@ Each writes into `out`, which the traced code allocates. alpha and beta come as 
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from tiletune.kernels.common.operators import decode_config
+from tiletune.kernels.common.operators import decode_config, writing_operator
 from tiletune.kernels.gemm import eager
 from tiletune.kernels.gemm.arguments import Call
-from tiletune.kernels.gemm.tunable import GROUPED_GEMM_LIST
 
 
-@torch.library.custom_op("tiletune::gemm", mutates_args=("out",))
+@writing_operator("tiletune::gemm", "out")
 def gemm(
     out: Tensor,
     a: Tensor,
@@ -36,7 +34,7 @@ def gemm(
     eager.run(call, offs is not None, decode_config(config))
 
 
-@torch.library.custom_op("tiletune::grouped_gemm_list", mutates_args=("out",))
+@writing_operator("tiletune::grouped_gemm_list", "out")
 def grouped_gemm_list(
     out: Sequence[Tensor],
     a: Sequence[Tensor],
@@ -52,14 +50,14 @@ def grouped_gemm_list(
     config: str | None,
 ) -> None:
     """An empty `bias` or `source` is none."""
-    GROUPED_GEMM_LIST(
+    eager.run_list(
         a,
         b,
+        decode_config(config),
         bias=bias or None,
         source=out if source_is_out else source or None,
         alpha=alpha if alpha_tensor is None else alpha_tensor,
         beta=beta if beta_tensor is None else beta_tensor,
         activation=activation,
         out=out,
-        config=decode_config(config),
     )

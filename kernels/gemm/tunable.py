@@ -53,6 +53,7 @@ GROUPED_GEMM = _declare(
     reference=reference.grouped_gemm,
     key=lambda a, b, offs, **options: _key(Call(a, b, offs, **options), grouped=True),
     baselines=baselines.GROUPED,
+    served_by="tiletune.kernels.gemm.api:grouped_gemm",
 )
 GEMM = _declare(
     schema.DENSE,
@@ -61,6 +62,7 @@ GEMM = _declare(
     reference=reference.gemm,
     key=lambda a, b, **options: _key(Call(a, b, **options), grouped=False),
     baselines=baselines.DENSE,
+    served_by="tiletune.kernels.gemm.api:gemm",
 )
 GROUPED_GEMM_LIST = _declare(
     schema.LISTED,
@@ -69,4 +71,5 @@ GROUPED_GEMM_LIST = _declare(
     reference=reference.grouped_gemm_list,
     key=_list_key,
     baselines=baselines.LISTED,
+    served_by="tiletune.kernels.gemm.api:grouped_gemm_list",
 )

@@ -5,8 +5,14 @@ from typing import Any
 
 import torch
 
-from tiletune.kernels.common.checks import forbid_gradient
-from tiletune.kernels.common.operators import decode_config, encode_config, fronts, is_traced
+from tiletune.kernels.common.operators import (
+    check_operands,
+    decode_config,
+    encode_config,
+    fronts,
+    needs_operator,
+    writing_operator,
+)
 from tiletune.kernels.random import tunable
 
 _LIMB = 2**32
@@ -28,8 +34,8 @@ def fill_random_(
     Give `seed`, any integer, which is hashed into a good key; or `key`, which is used as it is. uint32 and
     int32 take whole words. Floats are uniform from `low` to `high`, and rounding can reach either end.
     """
-    if is_traced(out):
-        forbid_gradient("out", out)
+    if needs_operator(out):
+        check_operands(out=out)
         _operator(out, _split(seed), _split(key), _split(offset), low, high, encode_config(config))
     else:
         tunable.fill_random(out, seed=seed, key=key, offset=offset, low=low, high=high, config=config)
@@ -51,7 +57,7 @@ def _join(limbs: Sequence[int] | None) -> int | None:
     return None if limbs is None else sum(limb * _LIMB**place for place, limb in enumerate(limbs))
 
 
-@torch.library.custom_op("tiletune::fill_random_", mutates_args=("out",))
+@writing_operator("tiletune::fill_random_", "out")
 def _operator(
     out: torch.Tensor,
     seed: Sequence[int] | None,

@@ -15,7 +15,33 @@ MAX_WORD = 2**64 - 1
 def choose_key(seed: int | None, key: int | None) -> int:
     if (seed is None) == (key is None):
         raise InputError("give seed or key" + ("" if seed is None else ", not both"))
-    return key_from_seed(whole_number("seed", seed)) if key is None else whole_number("key", key, 0, MAX_WORD)
+    if key is None:
+        return key_from_seed(whole_number("seed", seed))
+    key = whole_number("key", key, 0, MAX_WORD)
+    if _is_poor(key):
+        raise InputError(
+            f"key {key} is too small or too regular, and would give repeated or uneven words: "
+            f"pass seed={key} instead, which is hashed into a good key"
+        )
+    return key
+
+
+@functools.lru_cache(maxsize=256)
+def _is_poor(key: int) -> bool:
+    """Squares mixes counter·key modulo 2⁶⁴, and fails where that is small for a small counter.
+
+    Euclid's algorithm visits each counter that comes nearer to 0 than all before it. Of random keys, one in
+    ten million is poor.
+    """
+    if key % 2**24 == 0:  # the stream would start again within 2⁴⁰ words
+        return True
+    (earlier, counter), (farther, distance) = (0, 1), (2**64, key)
+    while distance:
+        if counter * distance < 2**32:
+            return True
+        times, rest = divmod(farther, distance)
+        (earlier, counter), (farther, distance) = (counter, earlier + times * counter), (distance, rest)
+    return False
 
 
 @functools.lru_cache(maxsize=256)

@@ -43,4 +43,5 @@ fill_random = tunable(
     default=_default,
     bytes=lambda n, dtype: n * dtype.itemsize,
     baselines={"random_": _random, "uniform_": _uniform},
+    served_by="tiletune.kernels.random.api:fill_random_",
 )(launch_fill)

@@ -6,8 +6,15 @@ from typing import Any
 
 import torch
 
-from tiletune.kernels.common.checks import forbid_gradient
-from tiletune.kernels.common.operators import constant, decode_config, encode_config, fronts, is_traced
+from tiletune.kernels.common.operators import (
+    check_operands,
+    constant,
+    decode_config,
+    encode_config,
+    fronts,
+    needs_operator,
+    writing_operator,
+)
 from tiletune.kernels.rope import tunable
 from tiletune.kernels.rope.scaling import Scaling, check_scaling
 
@@ -23,19 +30,18 @@ def rope_(
     scaling: Scaling | None = None,
     cos_sin: torch.Tensor | None = None,
     rotary_dim: int | None = None,
-    style: str = "interleaved",
+    style: str | None = None,
     config: Mapping[str, Any] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Rotates `q` and `k`, each [tokens, heads, dim], in place, and returns them.
 
     Pair i of token t turns by p·base^(−2i/rotary_dim), where p is `offset + t` or `positions[t]`. A pair is
-    elements (2i, 2i+1) in style "interleaved", and (i, i + rotary_dim/2) in style "half". `scaling` is a
-    Hugging Face `rope_scaling` or `rope_parameters`. `cos_sin`, an f32 table [positions, rotary_dim] of
-    cosines and then sines, stands for both `base` and `scaling`.
+    elements (2i, 2i+1) in style "interleaved", the default, and (i, i + rotary_dim/2) in style "half".
+    `scaling` is a Hugging Face `rope_scaling` or `rope_parameters`, and needs a `style`. `cos_sin`, an f32
+    table [positions, rotary_dim] of cosines and then sines, stands for both `base` and `scaling`.
     """
-    if is_traced(q):
-        for name, value in (("q", q), ("k", k), ("cos_sin", cos_sin)):
-            forbid_gradient(name, value)
+    if needs_operator(q, k, positions, cos_sin):
+        check_operands(q=q, k=k, positions=positions, cos_sin=cos_sin)
         scaling_text, config_text = _encode_scaling(check_scaling(scaling)), encode_config(config)
         _operator(q, k, positions, offset, base, scaling_text, cos_sin, rotary_dim, style, config_text)
     else:
@@ -59,7 +65,7 @@ def _encode_scaling(scaling: Scaling) -> str:
     return "{" + ", ".join([f"{name!r}: {constant(value)!r}" for name, value in scaling.items()]) + "}"
 
 
-@torch.library.custom_op("tiletune::rope_", mutates_args=("q", "k"))
+@writing_operator("tiletune::rope_", "q", "k")
 def _operator(
     q: torch.Tensor,
     k: torch.Tensor | None,
@@ -69,7 +75,7 @@ def _operator(
     scaling: str,
     cos_sin: torch.Tensor | None,
     rotary_dim: int | None,
-    style: str,
+    style: str | None,
     config: str | None,
 ) -> None:
     tunable.rope(

@@ -6,7 +6,14 @@ import torch
 
 from tiletune.kernels.common.division import divider
 from tiletune.kernels.common.launching import mark_written, on_device
-from tiletune.kernels.rope.arguments import check_heads, check_positions, check_table, rotary_width
+from tiletune.kernels.rope.arguments import (
+    check_apart,
+    check_heads,
+    check_positions,
+    check_table,
+    choose_style,
+    rotary_width,
+)
 from tiletune.kernels.rope.device import rope_kernel
 from tiletune.kernels.rope.scaling import Frequencies, Scaling, frequencies
 from tiletune.kernels.rope.tiles import block_pairs, check_tile
@@ -22,14 +29,16 @@ def launch_rope(
     scaling: Scaling | None = None,
     cos_sin: torch.Tensor | None = None,
     rotary_dim: int | None = None,
-    style: str = "interleaved",
+    style: str | None = None,
     block_tokens: int,
     block_heads: int,
     num_warps: int,
 ) -> None:
-    check_heads(q, k, style)
+    check_heads(q, k)
+    style = choose_style(style, scaling)
     offset = check_positions(q, positions, offset)
     width = rotary_width(q, rotary_dim, scaling, cos_sin)
+    check_apart(q, k, positions, cos_sin)
     check_tile(block_tokens, block_heads, num_warps, width)
     tokens, q_heads, _ = q.shape
     if cos_sin is not None:

@@ -8,6 +8,8 @@ from tiletune.autotune.values.schema import Schema
 from tiletune.kernels.epilogue.fields import DTYPE
 
 STYLES = ("interleaved", "half")
+MAX_BLOCK_PAIRS = 128
+MAX_TILE = 1 << 16  # elements
 
 
 def check_width(rotary_dim: int, head_dim: int) -> None:
@@ -39,6 +41,10 @@ ROPE = Schema(
     },
     nearest=("tokens", "q_heads", "kv_heads"),
     target="tiletune.kernels.rope.tunable:rope",
+    where_expression=(
+        f"config['block_tokens'] * config['block_heads'] * min(shape['rotary_dim'], {2 * MAX_BLOCK_PAIRS})"
+        f" <= {MAX_TILE}"
+    ),
     complete=_with_rotary_dim,
 )
 SCHEMAS = (ROPE,)

@@ -7,10 +7,8 @@ from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device
 from tiletune.kernels.common.checks import check_power_of_two
-from tiletune.kernels.rope.schema import ROPE
+from tiletune.kernels.rope.schema import MAX_BLOCK_PAIRS, MAX_TILE, ROPE
 
-_MAX_BLOCK_PAIRS = 128
-_MAX_TILE = 1 << 16
 _FILLS_THE_DEVICE = 1 << 19  # elements
 
 
@@ -19,16 +17,16 @@ def _power_of_two(least: int) -> int:
 
 
 def block_pairs(rotary_dim: int) -> int:
-    return min(_power_of_two(rotary_dim // 2), _MAX_BLOCK_PAIRS)
+    return min(_power_of_two(rotary_dim // 2), MAX_BLOCK_PAIRS)
 
 
 def check_tile(block_tokens: int, block_heads: int, num_warps: int, rotary_dim: int) -> None:
     check_power_of_two("block_tokens", block_tokens, 1, 256)
     check_power_of_two("block_heads", block_heads, 1, 256)
     check_power_of_two("num_warps", num_warps, 1, 32)
-    if (elements := block_tokens * block_heads * 2 * block_pairs(rotary_dim)) > _MAX_TILE:
+    if (elements := block_tokens * block_heads * 2 * block_pairs(rotary_dim)) > MAX_TILE:
         raise InputError(
-            f"config: block_tokens and block_heads make a tile of {elements}; the limit is {_MAX_TILE}"
+            f"config: block_tokens and block_heads make a tile of {elements}; the limit is {MAX_TILE}"
         )
 
 

@@ -8,7 +8,7 @@ import torch
 
 from tiletune.autotune.declare.baselines import Prepared
 from tiletune.autotune.declare.tunable import Keywords, tunable
-from tiletune.kernels.rope.arguments import check_heads, rotary_width
+from tiletune.kernels.rope.arguments import check_heads, choose_style, rotary_width
 from tiletune.kernels.rope.launcher import launch_rope
 from tiletune.kernels.rope.reference import cos_sin_table, rope_reference, rotated
 from tiletune.kernels.rope.scaling import DEFAULT_BASE, Frequencies, Scaling
@@ -38,10 +38,10 @@ def _key(
     scaling: Scaling | None = None,
     cos_sin: torch.Tensor | None = None,
     rotary_dim: int | None = None,
-    style: str = "interleaved",
+    style: str | None = None,
     **angles: Any,
 ) -> dict[str, Any]:
-    check_heads(q, k, style)
+    check_heads(q, k)
     tokens, q_heads, head_dim = q.shape
     return {
         "tokens": tokens,
@@ -50,7 +50,7 @@ def _key(
         "head_dim": head_dim,
         "rotary_dim": rotary_width(q, rotary_dim, scaling, cos_sin),
         "dtype": q.dtype,
-        "style": style,
+        "style": choose_style(style, scaling),
     }
 
 
@@ -96,4 +96,5 @@ rope = tunable(
         "eager": Prepared(functools.partial(_peer, _rotate_all)),
         "torch.compile": Prepared(_compiled, slow=True),
     },
+    served_by="tiletune.kernels.rope.api:rope_",
 )(launch_rope)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 from transformers.integrations.moe import use_experts_implementation
@@ -7,6 +8,7 @@ from transformers.integrations.moe import use_experts_implementation
 import tiletune
 import tiletune.integrations.transformers as back_end
 from support.tiny_models import EXPERT_FAMILIES, tiny_config
+from support.unusual import REFUSED
 from tiletune.autotune.suites.models import model_suite
 from tiletune.autotune.values.catalog import builtin_schemas
 
@@ -199,3 +201,30 @@ def test_a_captured_layer_follows_new_routing(device, count):
     ids.copy_(5 - ids)
     graph.replay()
     assert torch.equal(out, experts(tokens, ids, weights))
+
+
+@pytest.mark.parametrize(
+    ("place", "name"), list(enumerate(["hidden_states", "top_k_index", "top_k_weights"]))
+)
+@pytest.mark.filterwarnings("ignore")
+def test_the_result_of_a_collective_is_read_and_other_unusual_tensors_are_refused(device, place, name):
+    experts, plain = random_layer("qwen3_moe", device)
+
+    def forward(x):
+        return back_end.experts_forward(experts, *plain[:place], x, *plain[place + 1 :])
+
+    assert torch.equal(forward(AsyncCollectiveTensor(plain[place])), forward(plain[place]))
+    for change in REFUSED.values():
+        with pytest.raises(tiletune.InputError, match=f"^{name} "):
+            forward(change(plain[place]))
+    with pytest.raises(tiletune.InputError, match=r"torch\.vmap"):
+        torch.vmap(forward)(plain[place][None])
+
+
+@pytest.mark.parametrize("name", ["gate_up_proj", "down_proj"])
+@pytest.mark.parametrize("kind", ["opaque", "freed", "negated"])
+def test_a_weight_that_is_not_in_its_memory_is_refused(device, name, kind):
+    experts, arguments = random_layer("qwen3_moe", device)
+    experts._parameters[name] = REFUSED[kind](experts._parameters[name].data)
+    with pytest.raises(tiletune.InputError, match=r"^the experts' weight "):
+        back_end.experts_forward(experts, *arguments)

@@ -15,12 +15,13 @@ YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings":
 # Each takes an f32 tensor [tokens, 6, 16], may write to it, and returns tensors.
 def rope(x, config=None):
     positions = x[:, 5, 0].abs().mul(100).long()
-    tiletune.rope_(x[:, :3], x[:, 3:5], positions=positions, base=150_000, scaling=YARN, config=config)
+    options = {"base": 150_000, "scaling": YARN, "style": "half"}
+    tiletune.rope_(x[:, :3], x[:, 3:5], positions=positions, config=config, **options)
     return (x,)
 
 
 def fill_random(x, config=None):
-    tiletune.fill_random_(x[:, 1:], key=2**64 - 59, offset=2**63 + 1, low=-1, high=3.5, config=config)
+    tiletune.fill_random_(x[:, 1:], key=0xC8E4FD154CE32F6D, offset=2**63 + 1, low=-1, high=3.5, config=config)
     return (x,)
 
 

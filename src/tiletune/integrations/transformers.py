@@ -16,7 +16,7 @@ from tiletune.integrations.experts.combine import combine, combine_operator
 from tiletune.integrations.experts.dispatch import dispatch, dispatch_operator
 from tiletune.integrations.experts.gate import CLAMPED_SWIGLU, gate, gate_operator
 from tiletune.kernels.common.checks import FLOATS, check_tensor, forbid_gradient, tangents_are_on
-from tiletune.kernels.common.operators import is_traced
+from tiletune.kernels.common.operators import needs_operator
 from tiletune.kernels.gemm.api import grouped_gemm
 
 _IDS = (torch.int64, torch.int32)
@@ -37,17 +37,19 @@ def experts_forward(
     first = "gate_up_proj" if experts.has_gate else "up_proj"
     up = getattr(experts, first)
     _check(experts, up, hidden_states, top_k_index, top_k_weights)
-    traced = is_traced(hidden_states)
     # Under autocast, a norm may hand f32 to weights of half precision.
     tokens = hidden_states if hidden_states.dtype == up.dtype else hidden_states.to(up.dtype)
 
-    rows, offs, positions = (dispatch_operator if traced else dispatch)(tokens, top_k_index, up.shape[0])
+    sort = dispatch_operator if needs_operator(tokens, top_k_index) else dispatch
+    rows, offs, positions = sort(tokens, top_k_index, up.shape[0])
     rows = _project(experts, first, rows, offs)
-    rows = _activate(experts, rows, traced)
+    rows = _activate(experts, rows)
     rows = _project(experts, "down_proj", rows, offs)
     if getattr(experts, "has_post_expert_norm", False):
         rows = experts._apply_post_expert_norm(rows, _expert_of_each_row(rows, offs))
-    return (combine_operator if traced else combine)(rows, positions, top_k_weights, hidden_states.dtype)
+        check_tensor("the result of the experts' norm", rows, FLOATS, device=offs.device)
+    add_up = combine_operator if needs_operator(rows, positions, top_k_weights) else combine
+    return add_up(rows, positions, top_k_weights, hidden_states.dtype)
 
 
 def _check(
@@ -58,7 +60,8 @@ def _check(
             forbid_gradient(f"the experts' {name}", parameter)
     check_tensor("hidden_states", tokens, FLOATS)
     device = tokens.device
-    check_tensor("the experts' weight", up, FLOATS, device=device)
+    for weight in (up, experts.down_proj):
+        check_tensor("the experts' weight", weight, FLOATS, device=device)
     check_tensor("top_k_index", ids, _IDS, device=device)
     check_tensor("top_k_weights", weights, FLOATS, device=device)
     if tokens.ndim != 2 or ids.ndim != 2 or ids.shape != weights.shape or ids.shape[0] != tokens.shape[0]:
@@ -74,11 +77,11 @@ def _project(experts: Any, name: str, rows: torch.Tensor, offs: torch.Tensor) ->
     return grouped_gemm(rows, weight if experts.is_transposed else weight.mT, offs, bias=bias)
 
 
-def _activate(experts: Any, rows: torch.Tensor, traced: bool) -> torch.Tensor:
+def _activate(experts: Any, rows: torch.Tensor) -> torch.Tensor:
     """One kernel for the gates that are known here, and the model's own code for any other."""
     if not experts.has_gate:
         return experts.act_fn(rows)
-    fused = gate_operator if traced else gate
+    fused = gate_operator if needs_operator(rows) else gate
     own = None if "_apply_gate" in experts.__dict__ else type(experts)._apply_gate
     if own is moe._default_apply_gate and type(experts.act_fn) in _ACTIVATIONS:
         return fused(rows, _ACTIVATIONS[type(experts.act_fn)], 0.0, 0.0)

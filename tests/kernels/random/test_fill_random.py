@@ -1,4 +1,6 @@
+import contextlib
 import math
+import random
 from fractions import Fraction
 
 import pytest
@@ -6,7 +8,7 @@ import torch
 
 import tiletune
 from support.layouts import any_view, random_words, unsigned
-from tiletune.kernels.random.arguments import key_from_seed
+from tiletune.kernels.random.arguments import choose_key, key_from_seed
 from tiletune.kernels.random.reference import fill_reference
 
 KEY = 1019827666124465388
@@ -46,11 +48,32 @@ def test_programs_loop_under_a_cap(device, n, max_programs):
     assert words(n, device, key=KEY, offset=5, config=config) == [squares(5 + j) for j in range(n)]
 
 
-@pytest.mark.parametrize("key", [0, 1, 16, 2**31 + 5, 2**63, 2**64 - 1])
-def test_any_key_and_offset_are_used_as_given(device, key):
+@pytest.mark.parametrize("key", [0x1_9E37_79B9, 0x9E3779B97F4A7C15, 0xFEDC_9E37_79B9_0000, KEY])
+def test_a_good_key_and_offset_are_used_as_given(device, key):
     for offset in (1, 2**31, 2**32 - 9, 2**63 - 9):
         expected = [squares(offset + j, key) for j in range(20)]
         assert words(20, device, key=key, offset=offset, config={"block": 16}) == expected
+
+
+@pytest.mark.parametrize(
+    "key",
+    [0, 1, 42, 1234, 2**32 - 1, 2**40, 2**56 + 3, 2**63 + 1, 2**64 // 3, 2**64 - 1, (KEY << 32) % 2**64],
+)
+def test_a_poor_key_is_refused_in_favour_of_seed(device, key):
+    with pytest.raises(tiletune.InputError, match=f"^key {key} .* seed={key}"):
+        words(4, device, key=key)
+
+
+def test_a_key_whose_words_repeat_is_refused_and_a_random_one_is_not():
+    chance, out, accepted = random.Random(0), torch.empty(4096, dtype=torch.int32), 0
+    for _ in range(1000):
+        choose_key(None, chance.getrandbits(64))
+        sparse = sum(chance.choice([-1, 1]) * chance.getrandbits(4) << chance.randrange(64) for _ in range(2))
+        with contextlib.suppress(tiletune.InputError):
+            fill_reference(out, key=sparse % 2**64)
+            assert len(out.unique()) >= len(out) - 2, hex(sparse % 2**64)
+            accepted += 1
+    assert 0 < accepted < 1000
 
 
 @pytest.mark.parametrize(("block", "max_programs"), [(16, 3), (1024, 1), (1024, 2), (1024, 1000)])

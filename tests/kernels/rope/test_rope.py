@@ -153,6 +153,7 @@ def test_awkward_positions_outside_the_table_give_nan(device):
         ("^rotary_dim ", lambda q: {"rotary_dim": 10}),
         ("^rotary_dim ", lambda q: {"rotary_dim": 0}),
         ("^style ", lambda q: {"style": "neox"}),
+        ("^style must be given with scaling", lambda q: {"style": None, "scaling": {"rope_theta": 200}}),
         ("^scaling ", lambda q: {"scaling": "yarn"}),
         ("^scaling has rope_type 'dynamic'", lambda q: {"scaling": {"rope_type": "dynamic", "factor": 2}}),
         ("^scaling has no rope_type", lambda q: {"scaling": {"factor": 2}}),
@@ -172,7 +173,7 @@ def test_awkward_positions_outside_the_table_give_nan(device):
 def test_a_bad_argument_is_named_and_nothing_is_written(device, message, arguments):
     q = random_floats((3, 2, 8), device)
     with pytest.raises(tiletune.InputError, match=message):
-        tiletune.rope_(**{"q": q, **arguments(q)})
+        tiletune.rope_(**{"q": q, "style": "half", **arguments(q)})
     assert torch.equal(q, random_floats((3, 2, 8), device))
 
 

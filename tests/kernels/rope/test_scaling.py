@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -70,7 +71,7 @@ def test_small_positions_agree_with_transformers(device, scaling):
 def test_even_the_slowest_pairs_turn_at_the_frequencies_of_transformers(device, scaling):
     frequencies = llama_embedding(scaling)[0].inv_freq
     q = torch.tensor([1.0, 0.0], device=device).repeat(1, 1, 32)
-    tiletune.rope_(q, offset=1, scaling=scaling)
+    tiletune.rope_(q, offset=1, scaling=scaling, style="interleaved")
     angles = torch.view_as_complex(q.view(32, 2).cpu()).angle()[: len(frequencies)]
     torch.testing.assert_close(angles, frequencies, rtol=3e-6, atol=0)
 
@@ -88,13 +89,14 @@ def test_gpt_oss_stays_within_1e_5_of_f64_far_into_the_context(device, rope, pos
         * (1j * angles).exp()
         * (1 + 0.1 * math.log(32))
     )
-    rope(q, offset=position, scaling=GPT_OSS)
+    rope(q, offset=position, scaling=GPT_OSS, style="interleaved")
     assert (q.cpu().view(2, 32, 2) - torch.view_as_real(expected)).abs().max() < 1e-5
 
 
 def test_an_older_rope_scaling_takes_its_base_from_the_argument(device):
     q = random_floats((2, 1, 16), device)
-    older = tiletune.rope_(q.clone(), offset=9, base=500, scaling={"type": "linear", "factor": 2})[0]
+    rope_ = functools.partial(tiletune.rope_, offset=9, base=500, style="half")
+    older = rope_(q.clone(), scaling={"type": "linear", "factor": 2})[0]
     newer = {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}
-    assert torch.equal(older, tiletune.rope_(q.clone(), offset=9, base=500, scaling=newer)[0])
-    assert not torch.equal(older, tiletune.rope_(q, offset=9, base=500)[0])
+    assert torch.equal(older, rope_(q.clone(), scaling=newer)[0])
+    assert not torch.equal(older, rope_(q)[0])
