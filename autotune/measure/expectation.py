@@ -16,6 +16,11 @@ _CHUNK = 1 << 26
 # which half precision hides in its last bit.
 _HALF_ALLOWANCE, _WIDE_ALLOWANCE = (2, 4), (16, 8)
 _USELESS_BOUND = 0.5
+# An FP8 result is worked out in half precision or better, and rounded once. An element near a tie may land
+# a whole step away, which is 12% or 25%. But that happens only as often as the error before rounding allows,
+# so the mean error is held to the bound of half precision, with a few steps to spare for a small output.
+_BEFORE_FP8 = _HALF_ALLOWANCE[0] * torch.finfo(torch.bfloat16).eps
+_SPARE_STEPS = 3
 
 
 class MismatchError(Exception):
@@ -34,7 +39,7 @@ class Expectation:
 
     def __init__(self, name: str, plain: torch.Tensor, precise: torch.Tensor, tolerance: Tolerance) -> None:
         self.name, self._shape, self._dtype = name, plain.shape, plain.dtype
-        self._exact = not (plain.is_floating_point() or plain.is_complex())
+        self._exact = not (plain.is_floating_point() or plain.is_complex()) or _is_code(plain, tolerance)
         if self._exact:
             self._truth = bits(plain).flatten().clone()
             return
@@ -52,11 +57,21 @@ class Expectation:
         self._rms = max(math.sqrt(squares / max(low.numel(), 1)), limits.tiny)
         bounds = (self._derive_bound(low, limits), 0.0, 0.0) if tolerance is None else _bounds(tolerance)
         self._of_scale, self._rtol, self._atol = bounds
+        self._of_mean = math.inf
+        if tolerance is None and limits.bits == 8 and low.numel():
+            spare = _SPARE_STEPS * limits.eps / low.numel()
+            self._of_mean = _BEFORE_FP8 + _HALF_ALLOWANCE[1] * self._mean_error(low) + spare
+
+    def _mean_error(self, flat: torch.Tensor) -> float:
+        return sum(float(self._errors(*pair)[1].sum()) for pair in self._chunks(flat)) / flat.numel()
 
     def _derive_bound(self, low: torch.Tensor, limits: torch.finfo) -> float:
         own = max((float(self._errors(*pair)[1].max()) for pair in self._chunks(low)), default=0.0)
         ulps, multiple = _HALF_ALLOWANCE if limits.bits <= 16 else _WIDE_ALLOWANCE
-        bound = ulps * limits.eps + multiple * max(own - limits.eps / 2, 0.0)
+        if limits.bits == 8:  # the precise result is rounded to FP8 as well
+            bound = limits.eps + _BEFORE_FP8 + multiple * max(own - limits.eps, 0.0)
+        else:
+            bound = ulps * limits.eps + multiple * max(own - limits.eps / 2, 0.0)
         if not bound <= _USELESS_BOUND:
             raise KernelError(
                 f"the reference's {self.name} changes by {own:.0%} with the precision of its inputs, "
@@ -100,6 +115,12 @@ class Expectation:
                 if (bad := ~(inside | (relative <= self._of_scale))).any():
                     raise MismatchError(self._describe(bad, got, index * _CHUNK), largest)
             worst = max(worst, largest)
+        if self._of_mean < math.inf and (mean := self._mean_error(_real(result))) > self._of_mean:
+            raise MismatchError(
+                f"{self.name}: its elements are off by {mean:.1%} on average, "
+                f"and rounding to FP8 explains at most {self._of_mean:.1%}",
+                worst,
+            )
         return worst
 
     def _describe(self, bad: torch.Tensor, got: torch.Tensor, start: int) -> str:
@@ -112,6 +133,12 @@ class Expectation:
             f"{self.name}: {count} of {bad.numel()} elements are {kind}; "
             f"the first is {place}: got {value:.7g}, expected {truth:.7g}"
         )
+
+
+def _is_code(tensor: torch.Tensor, tolerance: Tolerance) -> bool:
+    """torch cannot unpack pairs of FP4, and a step of a scale in E8M0 doubles it."""
+    is_scale = tensor.dtype == torch.float8_e8m0fnu and tolerance is None
+    return is_scale or tensor.dtype == torch.float4_e2m1fn_x2
 
 
 def _bounds(tolerance: Any) -> tuple[float, ...]:

@@ -26,7 +26,17 @@ _FILLED = {
     *(torch.full, torch.full_like, torch.Tensor.new_full, torch.clone, torch.Tensor.clone),
 }
 # Any arithmetic changes a signalling NaN, so even `x[i] += 1` past the end shows.
-_SIGNALLING_NAN = {torch.float16: 0x7C01, torch.bfloat16: 0x7F81, torch.float32: 0x7F800001}
+_SIGNALLING_NAN = {
+    torch.float16: 0x7C01,
+    torch.bfloat16: 0x7F81,
+    torch.float32: 0x7F800001,
+    torch.float64: 0x7FF0000000000001,
+}
+# Where there is a choice, not the NaN that a GPU's conversion gives, for the same reason.
+_FP8_NAN = {
+    **dict.fromkeys((torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu), 0xFF),
+    **dict.fromkeys((torch.float8_e4m3fnuz, torch.float8_e5m2fnuz), 0x80),
+}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -36,24 +46,29 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_BITS[tensor.element_size()])
 
 
-def guarded_copy(flat: torch.Tensor) -> torch.Tensor:
-    """`flat` between two guard zones, which read as NaN where it holds floats."""
-    margin = GUARD_BYTES // flat.element_size()
+def guarded_copy(flat: torch.Tensor, number: int = 0) -> torch.Tensor:
+    """`flat` between two guard zones, which read as NaN where it holds floats.
+
+    Their bits depend on `number`, so that a copy from one tensor's zone to another's shows.
+    """
+    margin, dtype = GUARD_BYTES // flat.element_size(), flat.dtype.to_real()
     buffer = flat.new_empty(flat.numel() + 2 * margin)
     for zone in (buffer[:margin], buffer[-margin:]):
-        if flat.dtype in _SIGNALLING_NAN:
-            bits(zone).fill_(_SIGNALLING_NAN[flat.dtype])
+        if dtype in _SIGNALLING_NAN:
+            bits(zone).fill_(_SIGNALLING_NAN[dtype] + number % 32)
         else:
-            zone.view(torch.uint8).fill_(0x7B)
+            zone.view(torch.uint8).fill_(_FP8_NAN.get(dtype, 0x7B - number % 32))
     buffer[margin:-margin].copy_(flat)
     return buffer
 
 
 def _poison(tensor: torch.Tensor) -> None:
-    if tensor.is_floating_point() and tensor.element_size() > 1:
+    if tensor.dtype in _FP8_NAN:
+        bits(tensor).fill_(_FP8_NAN[tensor.dtype])
+    elif tensor.dtype.to_real() in _SIGNALLING_NAN:
         tensor.fill_(math.nan)
     else:
-        size = min(tensor.element_size(), 8)
+        size = tensor.element_size()
         bits(tensor).fill_(int.from_bytes(bytes([_PATTERN]) * size, signed=size > 1))
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tiletune.autotune.measure.guards import Poisoning
+from tiletune.autotune.measure.guards import Poisoning, guarded_copy
 
 
 @torch.library.custom_op("guards_test::fill", mutates_args=())
@@ -32,3 +32,17 @@ def test_a_custom_operators_write_past_the_end_is_seen(device, operator):
     with Poisoning(device) as poisoning:
         operator(like, count=66)
     assert "8 bytes past the end" in poisoning.breach()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"),
+        *("float16", "bfloat16", "float32", "float64", "complex64"),
+    ],
+)
+def test_poison_and_guard_zones_read_as_nan_in_every_float(device, name):
+    with Poisoning(device):
+        fresh = torch.empty(8, dtype=getattr(torch, name), device=device)
+    for tensor in (fresh, guarded_copy(fresh, 31)):
+        assert tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64).isnan().all()
