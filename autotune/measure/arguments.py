@@ -1,25 +1,26 @@
 """A kernel's arguments, copied so that strides and shared storage are kept."""
 
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from torch.utils import _pytree as pytree
 
 from tiletune.autotune.declare.tunable import Keywords
+from tiletune.autotune.measure.containers import leaves, replaced
 from tiletune.autotune.measure.guards import GUARD_BYTES, bits, guarded_copy
 
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float32: torch.float64}
 
 
 class Arguments:
-    """`leaves` are the tensors and plain values inside `args` and `kwargs`. `buffers` hold the tensors."""
+    """`tensors` are all that lie inside `args` and `kwargs`, in whatever container. `buffers` hold them."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
-        self.leaves, self._structure = pytree.tree_flatten((args, kwargs))
-        self.tensors = {i: leaf for i, leaf in enumerate(self.leaves) if isinstance(leaf, torch.Tensor)}
+        self._paths = [(path, leaf) for path, leaf in leaves((args, kwargs)) if _is_dense(leaf)]
+        self.tensors = {i: tensor for i, (_, tensor) in enumerate(self._paths)}
         self.buffers: dict[int, torch.Tensor] = {}
 
     @classmethod
@@ -32,16 +33,18 @@ class Arguments:
         return function(*self.args, **self.kwargs, **more)
 
     def names(self, launch: Callable[..., Any]) -> list[str]:
-        """What the launcher calls each leaf."""
+        """What the launcher calls each tensor."""
         parameters = list(inspect.signature(launch).parameters)
-        names = []
-        for (side, key, *rest), _ in pytree.tree_flatten_with_path((self.args, self.kwargs))[0]:
-            name = parameters[min(key.idx, len(parameters) - 1)] if side.idx == 0 else key.key  # type: ignore[attr-defined]
-            names.append(f"{name}{pytree.keystr(tuple(rest))}")
-        return names
+        heads = {f"[0][{i}]": parameters[min(i, len(parameters) - 1)] for i in range(len(self.args))}
+        heads |= {f"[1][{name!r}]": name for name in self.kwargs}
+        return [
+            next(name + path.removeprefix(head) for head, name in heads.items() if path.startswith(head))
+            for path, _ in self._paths
+        ]
 
     def guarded(self) -> Self:
-        return self._copy(guarded_copy, GUARD_BYTES)
+        numbers = itertools.count()
+        return self._copy(lambda flat: guarded_copy(flat, next(numbers)), GUARD_BYTES)
 
     def copy(self) -> Self:
         return self._copy(torch.clone)
@@ -56,21 +59,31 @@ class Arguments:
         margin_bytes: int = 0,
         dtypes: dict[torch.dtype, torch.dtype] | None = None,
     ) -> Self:
-        leaves = [(dtypes or {}).get(v, v) if isinstance(v, torch.dtype) else v for v in self.leaves]
         buffers: dict[int, torch.Tensor] = {}
         owners: dict[tuple[int, torch.dtype], int] = {}
-        for i, tensor in self.tensors.items():
-            storage = tensor.untyped_storage()
-            owner = owners.setdefault((storage.data_ptr(), tensor.dtype), i)
-            if owner == i:
-                buffers[i] = convert(
-                    tensor.detach().as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0)
-                )
-            offset = tensor.storage_offset() + margin_bytes // tensor.itemsize
-            leaves[i] = buffers[owner].as_strided(tensor.shape, tensor.stride(), offset)
-        copy = type(self)(*pytree.tree_unflatten(leaves, self._structure))
+        numbers = itertools.count()
+
+        def swap(_: str, leaf: Any) -> Any:
+            if not _is_dense(leaf):
+                return (dtypes or {}).get(leaf, leaf) if isinstance(leaf, torch.dtype) else leaf
+            storage = leaf.untyped_storage()
+            owner = owners.setdefault((storage.data_ptr(), leaf.dtype), next(numbers))
+            if owner not in buffers:
+                flat = leaf.detach().as_strided((storage.nbytes() // leaf.itemsize,), (1,), 0)
+                buffers[owner] = convert(flat)
+            offset = leaf.storage_offset() + margin_bytes // leaf.itemsize
+            view = buffers[owner].as_strided(leaf.shape, leaf.stride(), offset)
+            return (
+                torch.nn.Parameter(view, leaf.requires_grad) if isinstance(leaf, torch.nn.Parameter) else view
+            )
+
+        copy = type(self)(*replaced((self.args, self.kwargs), swap))
         copy.buffers = buffers
         return copy
+
+
+def _is_dense(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_meta
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -8,11 +8,11 @@ from typing import Any, Self
 
 import numpy
 import torch
-from torch.utils import _pytree as pytree
 
 from tiletune.autotune.declare.loading import explain_error
 from tiletune.autotune.declare.tunable import Tunable
 from tiletune.autotune.measure.arguments import Arguments, same_bits
+from tiletune.autotune.measure.containers import leaves
 from tiletune.autotune.measure.expectation import Expectation, MismatchError
 from tiletune.autotune.measure.guards import GUARD_BYTES, Poisoning, bits
 from tiletune.autotune.values.errors import KernelError, TiletuneError
@@ -61,8 +61,8 @@ def _as_reference() -> Iterator[None]:
 
 
 def _outputs(result: Any) -> list[Any]:
-    leaves = [leaf for leaf in pytree.tree_leaves(result) if leaf is not None]
-    return [torch.tensor(leaf) if isinstance(leaf, int | float) else leaf for leaf in leaves]
+    given = [leaf for _, leaf in leaves(result) if leaf is not None]
+    return [torch.tensor(leaf) if isinstance(leaf, int | float) else leaf for leaf in given]
 
 
 def _sizes(outputs: list[Any]) -> list[Any]:
