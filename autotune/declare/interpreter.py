@@ -6,8 +6,12 @@ from typing import Any
 import triton
 from triton.runtime import interpreter
 
+from tiletune.autotune.declare import narrow_floats
+
 
 def mend() -> None:
+    """These lean on Triton's private parts, so they are only for a release that they were tested on."""
+    narrow_floats.mend()
     _patch_once_a_launch()
     # Outside debug mode it still works out its overflow checks, and then drops them.
     builder = interpreter.interpreter_builder

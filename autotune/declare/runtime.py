@@ -8,6 +8,7 @@ import triton
 
 from tiletune.autotune.values.dtypes import DTYPES
 from tiletune.autotune.values.records import INTERPRETER, Device, Environment
+from tiletune.autotune.values.releases import is_tested_triton
 
 INTERPRETING: bool = triton.knobs.runtime.interpret
 
@@ -40,7 +41,7 @@ def environment() -> Environment:
     )
 
 
-if INTERPRETING:
+if INTERPRETING and is_tested_triton(triton.__version__):
     from tiletune.autotune.declare import interpreter
 
     interpreter.mend()
