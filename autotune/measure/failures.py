@@ -1,6 +1,6 @@
 """The reason for a failed trial, short enough to read in a table."""
 
-from triton.compiler.errors import CompilationError
+from triton import CompilationError
 
 from tiletune.autotune.declare.loading import explain_error
 

@@ -77,3 +77,27 @@ def test_what_another_process_compiled_is_found_and_is_the_same_code(tmp_path):
     env["PYTHONPATH"] += f":{ROOT / 'tests'}"
     hits = subprocess.check_output([sys.executable, tmp_path / "program.py"], env=env, text=True)
     assert hits.split() == ["True", "True", "True", "False"]
+
+
+UNSEEN = """
+import torch, triton, triton.runtime.interpreter as interpreter
+triton.__version__, dot = "3.99.0", interpreter.InterpreterBuilder.create_dot
+from tiletune.autotune.measure import measurer, preparer
+from tiletune.autotune.measure.compiling import pending_compiles
+import mine, sys
+
+out = torch.zeros(1)
+assert pending_compiles(lambda: mine.first[(1,)](out)) == [] and out == 0
+assert "tiletune.autotune.measure.compile_jobs" not in sys.modules
+assert interpreter.InterpreterBuilder.create_dot is dot
+mine.first[(1,)](out)
+assert out == 3
+"""
+
+
+def test_a_release_that_was_not_tested_is_left_as_it_is(tmp_path):
+    (tmp_path / "mine.py").write_text(KERNELS)
+    (tmp_path / "program.py").write_text(UNSEEN)
+    subprocess.run(
+        [sys.executable, tmp_path / "program.py"], env=environment(TRITON_INTERPRET="1"), check=True
+    )
