@@ -10,8 +10,8 @@ from tiletune.autotune.declare.runtime import describe
 from tiletune.kernels.common.launching import multiprocessors
 from tiletune.kernels.common.relaunch import TensorMaps
 from tiletune.kernels.gemm.arguments import Call
+from tiletune.kernels.gemm.counters import zeroed_counters
 from tiletune.kernels.gemm.descriptors import Descriptor, NoDescriptor, can_describe, has_tma
-from tiletune.kernels.gemm.device.counter import COUNT_BITS
 from tiletune.kernels.gemm.device.grouped import grouped_kernel
 from tiletune.kernels.gemm.device.prefetch import LINE_BYTES
 from tiletune.kernels.gemm.device.rowwise import rowwise_kernel
@@ -121,7 +121,7 @@ class SpecialisedKernel(Kernel):
         epilogue = epilogue_arguments(call, pointer(out), pointer)
         maps = *a_tma[pointer(call.a)], *b_tma[pointer(call.b)], *out_tma[epilogue[0]]
         offs, programs = None if call.offs is None else pointer(call.offs), self.grid[0]
-        counters = out.new_empty(1 + programs, dtype=torch.int64)
+        counters = zeroed_counters(1 + programs if self.variant.pieces else 1, out.device)
         partials = partial_sums(out, programs, self.variant) if self.variant.pieces else counters
         return *epilogue, offs, *maps, partials, counters, *self.fixed
 
@@ -178,7 +178,7 @@ def _specialises(call: Call) -> bool:
         and can_describe(call.out, 1)
         and call.out.shape[1] * call.out.itemsize % 16 == 0  # a TMA store writes whole runs of 16 bytes
         and call.groups <= _MOST_SPECIALISED_GROUPS
-        and call.out.shape[0] * triton.cdiv(call.out.shape[1], 64) < 1 << (COUNT_BITS.value + 6)
+        and call.out.shape[0] * triton.cdiv(call.out.shape[1], 64) < 1 << 30  # tiles are counted in 32 bits
     )
 
 

@@ -106,13 +106,15 @@ class Work:
         if t.schedule in ("persistent", "dealt", "lockstep"):  # only the last wave is split
             return [1, 4] if 0 < 2 * (tiles % self.multiprocessors) <= self.multiprocessors else [1]
         most = min(4 * self.multiprocessors / tiles, k / t.block_k / 2) if t.schedule == "tiled" else 1
-        return [split for split in SPACE["split_k"] if split == 1 or split <= most]
+        return [split for split in LIST_SPACE["split_k"] if split == 1 or split <= most]
 
     def depths(self, t: Tiling) -> list[int]:
         """The deepest pipelines at which one, two or three programs share a multiprocessor."""
         sharing = (1, 2, 3) if t.schedule == "tiled" else (1,)
         useful = max(3, math.ceil(self.largest[2] / t.block_k) + 1)
-        deeper = [t._replace(num_stages=stages) for stages in SPACE["num_stages"] if 3 <= stages <= useful]
+        deeper = [
+            t._replace(num_stages=stages) for stages in LIST_SPACE["num_stages"] if 3 <= stages <= useful
+        ]
         deepest = {max((d.num_stages for d in deeper if self.fits(d, count)), default=0) for count in sharing}
         return sorted(deepest - {0})
 
@@ -171,7 +173,9 @@ class Work:
     def tilings(self) -> Iterator[Tiling]:
         limits = [max(2 * side - 1, least) for side, least in zip(self.largest, (16, 32, 64), strict=True)]
         knobs = ("block_m", "block_n", "block_k")
-        blocks = [[b for b in SPACE[knob] if b <= most] for knob, most in zip(knobs, limits, strict=True)]
+        blocks = [
+            [b for b in LIST_SPACE[knob] if b <= most] for knob, most in zip(knobs, limits, strict=True)
+        ]
         for m, n, k in itertools.product(*blocks):
             is_deep = k * self.size >= 128 or not self.aligned
             if m * n <= 32_768 and n >= 32 and is_deep and (m + n) * k * self.size >= 8192:

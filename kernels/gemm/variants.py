@@ -9,6 +9,7 @@ from tiletune.autotune.values.errors import InputError
 from tiletune.kernels.common.checks import check_power_of_two
 from tiletune.kernels.epilogue.arguments import Factor, activation_name
 from tiletune.kernels.gemm.arguments import Call
+from tiletune.kernels.gemm.counters import zeroed_counters
 from tiletune.kernels.gemm.device.variant import Variant
 from tiletune.kernels.gemm.schema import MAX_SPLIT, MOST_ROWWISE_COLUMNS, SCHEDULES
 
@@ -112,10 +113,10 @@ def factor_stride(factor: Factor) -> int:
 
 
 def split_scratch(like: torch.Tensor, tiles: int, slices: int, variant: Variant) -> tuple[Any, Any]:
-    """Partial sums and counters. From torch's allocator, so each stream and graph gets its own."""
+    """Partial sums, each written before it is read, and counters."""
     if not variant.pieces:
         return None, None
-    return partial_sums(like, slices, variant), like.new_empty(tiles, dtype=torch.int64)
+    return partial_sums(like, slices, variant), zeroed_counters(tiles, like.device)
 
 
 def partial_sums(like: torch.Tensor, slices: int, variant: Variant) -> torch.Tensor:

@@ -64,19 +64,23 @@ class Compiled:
 
     @property
     def sass(self):
-        return self._cuobjdump("-sass")
+        return cuobjdump(self.binary, "-sass")
 
     def _resource(self, nvidia_label, amd_pattern):
         on_amd = re.search(amd_pattern, self.assembly)
-        return int((on_amd or re.search(rf"{nvidia_label}:(\d+)", self._cuobjdump("-res-usage")))[1])
+        return int((on_amd or re.search(rf"{nvidia_label}:(\d+)", cuobjdump(self.binary, "-res-usage")))[1])
 
-    def _cuobjdump(self, option):
-        import triton
 
-        tool = Path(triton.knobs.nvidia.cuobjdump.path)
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            Path(file.name).write_bytes(self.binary)
-            return subprocess.check_output([tool, option, file.name], text=True, env={"PATH": tool.parent})
+def cuobjdump(binary, option):
+    import triton
+
+    tool = Path(triton.knobs.nvidia.cuobjdump.path)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(binary)
+        command = [tool, option, file.name]
+        return subprocess.run(
+            command, capture_output=True, text=True, check=True, env={"PATH": tool.parent}
+        ).stdout
 
 
 class _Driver:

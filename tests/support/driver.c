@@ -2,10 +2,10 @@
 #include <cuda.h>
 #include <string.h>
 
-void (*on_launch)(const CUlaunchConfig *, void **);
+void (*on_launch)(const CUlaunchConfig *, CUfunction, void **);
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction f, void **parameters, void **extra) {
-  if (on_launch) on_launch(config, parameters);
+  if (on_launch) on_launch(config, f, parameters);
   return CUDA_SUCCESS;
 }
 

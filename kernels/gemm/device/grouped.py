@@ -1,8 +1,8 @@
 """The portable kernel for grouped and dense GEMMs.
 
 out[rows of g] = epilogue(a[rows of g] @ b[g]). A dense GEMM is one group, and has no `offs`. An operand
-is read through its TMA descriptor where it has one. `partials` and `counters` are scratch for split-K, and
-need no clearing. `row_tiles` is the most that any offsets can make; the grid covers that, or is persistent.
+is read through its TMA descriptor where it has one. `partials` and `counters` are scratch for split-K.
+`row_tiles` is the most that any offsets can make; the grid covers that, or is persistent.
 The first `idle` programs of a tiled grid get no tile. A persistent grid splits only the tiles of its last,
 part-filled wave.
 """
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from tiletune.kernels.gemm.device.prefetch import prefetch_descriptor, prefetch_start
-from tiletune.kernels.gemm.device.tile import compute_tile, zero_rest
+from tiletune.kernels.gemm.device.tile import compute_tile, fill_rest
 from tiletune.kernels.gemm.device.tiles import (
     count_row_tiles,
     divide,
@@ -81,7 +81,8 @@ def grouped_kernel(
             prefetch_start(a, 1, m, k, prefetched_k, tl.num_programs(0) - 1 - tl.program_id(0), V.a_unit == 1)
             tl.debug_barrier()  # or ptxas puts these after the wait for the offsets
         table = read_groups(offs, offs_0, tl.arange(0, V.lanes), groups, m, V)
-        row_tiles = count_row_tiles(table, row_tiles)
+        row_tiles, offsets_fall = count_row_tiles(table)
+        last = tl.where(offsets_fall, -1, last)
     column_tiles = tl.cdiv(n, V.block_n)
     operands = matrix(a, a_0, a_1, V.a_unit, V.a_align), (b, b_0, b_1, b_2), n, k
 
@@ -106,7 +107,7 @@ def grouped_kernel(
                 _work(place, operands, a_tma, b_tma, results, None, V)
 
     if V.groups > 0 and last < m:
-        zero_rest(results[0], last, m, n, tl.arange(0, 16), tl.arange(0, 64), V)
+        fill_rest(results[0], last, m, n, tl.arange(0, 16), tl.arange(0, 64), V)
 
 
 @triton.jit

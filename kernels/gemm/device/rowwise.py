@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tiletune.kernels.common.numerics import widen
-from tiletune.kernels.gemm.device.tile import finish, within
+from tiletune.kernels.gemm.device.tile import finish, no_group, within
 from tiletune.kernels.gemm.device.tiles import block_of, matrix, multiple, weights_of
 from tiletune.kernels.gemm.device.variant import UNSPECIALISED, Variant
 
@@ -59,17 +59,20 @@ def rowwise_kernel(
         left, right = matrix(a, a_0, a_1, V.a_unit, V.a_align), weights_of((b, b_0, b_1, b_2), group, V)
         finish(_multiply(left, right, rows, columns, n, k, V), results, (group, row, column, m), n, V)
     else:
-        tl.store(block_of(results[0], rows, columns), 0.0, mask=within(rows, columns, m, n, V))
+        value = no_group(group > groups, out.dtype.element_ty)
+        tl.store(block_of(results[0], rows, columns), value, mask=within(rows, columns, m, n, V))
 
 
 @triton.jit
 def _group_of(row: tl.tensor, offs: tl.tensor, stride: tl.tensor, groups: tl.tensor, V: Variant) -> tl.tensor:
-    """Counts the groups that end before `row`: all of them, past the last offset."""
+    """Counts the groups that end before `row`: all of them past the last offset, and more if any falls."""
     lanes = tl.arange(0, V.lanes)
     ended = lanes * 0
     for first in tl.static_range(0, V.groups, V.lanes):
-        ends = tl.load(offs + (first + lanes) * stride, mask=first + lanes < groups, other=2**31 - 1)
-        ended += (ends <= row).to(tl.int32)
+        group = first + lanes
+        starts = tl.load(offs + (group - 1) * stride, mask=(group > 0) & (group < groups), other=0)
+        ends = tl.load(offs + group * stride, mask=group < groups, other=2**31 - 1)
+        ended += tl.where(ends < starts, V.groups + 1, (ends <= row).to(tl.int32))
     return tl.sum(ended, 0)
 
 

@@ -1,10 +1,11 @@
 """Split-K in one launch: the programs of a tile store their partial sums, meet, and share the adding.
 
 The tile's rows are cut into pieces, which the slices take in turn. For that each must wait for the others,
-which may not have started. So one that has waited long gives up for all, and the last to arrive then adds
+which may not have started. So one that has waited long gives up for all, and the last to leave then adds
 every piece: nothing can deadlock. Slices are added in the same order either way.
 
-They meet at a `counter`. Its first byte counts arrivals, the second holds GAVE_UP, the third departures.
+They meet at a counter, which they find zero and leave zero. It counts events: each slice's arrival, and the
+departure of each that has a piece to wait for.
 """
 
 import triton
@@ -22,18 +23,23 @@ def meet(counter: tl.tensor, part: tl.tensor, parts: tl.tensor, V: Variant) -> t
     """Call it once this slice's sums are stored. Returns the first piece for it to add, and the step."""
     tl.debug_barrier()  # one thread counts, for the stores of all
     state = tl.atomic_add(counter, 1, sem="acq_rel") + 1
-    is_last = state & 255 == parts
-    polls = 0
-    while (part < V.pieces) & (state & 511 < parts):
-        if polls < (1 if INTERPRETING else _POLLS):  # the interpreter runs one program at a time
-            state = tl.atomic_add(counter, 0, sem="acquire")
+    events = parts + tl.minimum(parts, V.pieces)
+    if part < V.pieces:
+        polls = 0
+        while (state >= 0) & (state < parts):
+            if polls < (1 if INTERPRETING else _POLLS):  # the interpreter runs one program at a time
+                state = tl.atomic_add(counter, 0, sem="acquire")
+            else:
+                seen = tl.atomic_cas(counter, state, state + _GAVE_UP, sem="acquire")
+                state = tl.where(seen == state, state + _GAVE_UP, seen)
+            polls += 1
+        if state < _GAVE_UP:
+            # All events sum to zero, so none has an answer to wait for. On the way the sum is negative.
+            tl.atomic_add(counter, tl.where(part == 0, 1 - events, 1), sem="relaxed")
         else:
-            seen = tl.atomic_cas(counter, state, state | _GAVE_UP, sem="acquire")
-            state = tl.where(seen == state, state | _GAVE_UP, seen)
-        polls += 1
-    # Departures sum to 256: the last carries into the mark and so takes it off, with no answer to wait for.
-    tl.atomic_add(counter, tl.where(part == 0, 257 - parts, 1).to(tl.int64) << 16, sem="relaxed")
-    shared = state & _GAVE_UP == 0
+            state = tl.atomic_add(counter, 1, sem="acq_rel") + 1
+    shared, is_last = state < _GAVE_UP, state == events + _GAVE_UP
+    tl.store(counter, 0, mask=is_last)
     return tl.where(shared, part, tl.where(is_last, 0, V.pieces)), tl.where(shared, parts, 1)
 
 

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tiletune.kernels.common.numerics import INTERPRETING, narrow, widen
 from tiletune.kernels.epilogue.device import epilogue, read_factor
-from tiletune.kernels.gemm.device import counter, slices
+from tiletune.kernels.gemm.device import slices
 from tiletune.kernels.gemm.device.tiles import block_of, multiple, ragged, steps_of
 from tiletune.kernels.gemm.device.variant import Variant
 
@@ -28,10 +28,8 @@ def compute_tile(
     if splitting is not None:
         partials, counters, tile, part, parts = splitting
         group, row, column, end = place
-        peeked = counter.peek(counters + tile)
         first, last = steps_of(steps, part, parts)
         acc = _multiply(operands, a_tma, b_tma, place, first, last, V)
-        counter.join(counters + tile, peeked)
         partials += tile.to(tl.int64) * parts * (V.block_m * V.block_n)
         rows, columns = tl.arange(0, V.block_m)[:, None], tl.arange(0, V.block_n)[None, :]
         tl.store(partials + ((part * V.block_m + rows) * V.block_n + columns), acc, mask=rows < end - row)
@@ -164,7 +162,7 @@ def _read_bias(bias: tl.tuple, group: tl.tensor, columns: tl.tensor, n: tl.tenso
 
 
 @triton.jit
-def zero_rest(
+def fill_rest(
     out: tl.tuple,
     last: tl.tensor,
     m: tl.tensor,
@@ -173,7 +171,11 @@ def zero_rest(
     columns: tl.tensor,
     V: Variant,
 ) -> None:
-    """Zeroes the rows from `last` on. All programs share the work, in blocks of `rows` by `columns`."""
+    """Zeroes the rows from `last` on, or makes every row NaN where `last` is negative.
+
+    All programs share the work, in blocks of `rows` by `columns`.
+    """
+    value = no_group(last < 0, out[0].dtype.element_ty)
     last = tl.minimum(tl.maximum(last, 0), m)
     height: tl.constexpr = rows.shape[0]
     width: tl.constexpr = columns.shape[0]
@@ -181,4 +183,10 @@ def zero_rest(
     blocks = ((m - last + (height - 1)) // height).to(tl.int64) * across
     for block in range(tl.program_id(0).to(tl.int64), blocks, tl.num_programs(0)):
         down, right = last + block // across * height + rows, block % across * width + columns
-        tl.store(block_of(out, down, right), 0.0, mask=within(down, right, m, n, V))
+        tl.store(block_of(out, down, right), value, mask=within(down, right, m, n, V))
+
+
+@triton.jit
+def no_group(offsets_fall: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """What a row of no group holds."""
+    return narrow(tl.where(offsets_fall, float("nan"), 0.0), DTYPE)

@@ -13,6 +13,8 @@ from triton.tools.ragged_tma import to_ragged_indices
 
 from tiletune.kernels.gemm.device.variant import Variant
 
+_FALLEN = tl.constexpr(2**31 - 1)  # more than any count of row tiles
+
 
 @triton.jit
 def read_groups(
@@ -20,29 +22,35 @@ def read_groups(
 ) -> tl.tuple:
     """Each of `lanes` takes a run of groups: its first group, and the rows and row tiles that bound each.
 
-    Offsets are clamped, so those that fall or pass M cannot lead out of bounds.
+    Offsets are clamped to M. Last comes whether a lane's offsets fall, which makes the rest meaningless.
     """
     run: tl.constexpr = V.groups // V.lanes
-    rows: tl.tuple = ()
+    ends: tl.tuple = ()
     for i in tl.static_range(-1, run):
         group = tl.minimum(lanes * run + i, groups - 1)
-        rows += (tl.minimum(tl.maximum(tl.load(offs + group * stride, mask=group >= 0, other=0), 0), m),)
+        ends += (tl.load(offs + group * stride, mask=group >= 0, other=0),)
+    rows = [tl.minimum(end, m) for end in ends]
     within: tl.tuple = (lanes * 0,)
+    falls = lanes < 0
     for i in tl.static_range(run):
-        within += (within[i] + divide(tl.maximum(rows[i + 1] - rows[i], 0) + (V.block_m - 1), V.block_m)[0],)
+        within += (within[i] + divide(rows[i + 1] - rows[i] + (V.block_m - 1), V.block_m)[0],)
+        falls |= ends[i + 1] < ends[i]
     before = tl.cumsum(within[run], 0) - within[run]
-    return lanes * run, rows, [before + count for count in within]
+    return lanes * run, rows, [before + count for count in within], falls
 
 
 @triton.jit
-def count_row_tiles(table: tl.tuple, most: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.max(table[2][len(table[2]) - 1], 0), most)
+def count_row_tiles(table: tl.tuple) -> tl.tuple:
+    """How many there are, and whether the offsets fall, which leaves none."""
+    _, _, tiles, falls = table
+    count = tl.max(tl.where(falls, _FALLEN, tiles[len(tiles) - 1]), 0)
+    return tl.where(count == _FALLEN, 0, count), count == _FALLEN
 
 
 @triton.jit
 def _find_group(table: tl.tuple, down: tl.tensor) -> tl.tuple:
     """The group that holds row tile `down`, with its first row, its end row and its first row tile."""
-    first, rows, tiles = table
+    first, rows, tiles, _ = table
     group, start, end, above = first * 0, first * 0, first * 0, first * 0
     for i in tl.static_range(len(rows) - 1):
         mine = (tiles[i] <= down) & (down < tiles[i + 1])

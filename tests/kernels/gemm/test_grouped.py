@@ -128,13 +128,20 @@ def test_awkward_empty_tensors(device, ms, n, k):
 
 
 @every_path
-def test_awkward_offsets_that_fall_or_pass_the_end_stay_in_bounds(device, config):
+def test_awkward_offsets_that_fall_give_nan_in_every_row_and_nowhere_else(device, config):
     a, b, _ = operands([10, 10, 10, 10], 64, 64, device)
-    whole = torch.full((120, 64), 7.0, device=device, dtype=a.dtype)
-    for ends in ([30, 5, 40, 2**31 - 1], [-9, 900, -(2**31), 12], [40, 0, 40, 0]):
+    for ends in ([12, 3, 20, 5], [30, 5, 40, 2**31 - 1], [-9, 900, -(2**31), 12], [-1, 9, 9, 40]):
+        whole = torch.full((120, 64), 7.0, device=device, dtype=a.dtype)
         offs = torch.tensor(ends, dtype=torch.int32, device=device)
         tiletune.grouped_gemm(a, b, offs, out=whole[40:80], config=config)
-        assert (whole[:40] == 7).all() and (whole[80:] == 7).all()
+        assert (whole[:40] == 7).all() and whole[40:80].isnan().all() and (whole[80:] == 7).all()
+
+
+@every_path
+def test_awkward_offsets_past_the_end_are_clamped(device, config):
+    a, b, offs = operands([10, 30, 0, 0], 64, 64, device)
+    past = torch.tensor([10, 41, 900, 2**31 - 1], dtype=torch.int32, device=device)
+    assert_equal(tiletune.grouped_gemm(a, b, past, config=config), expected(a, b, offs))
 
 
 @pytest.mark.parametrize("split", [1, 2])
@@ -169,6 +176,8 @@ def test_awkward_more_groups_than_a_warp_has_lanes(device, groups, path):
     ms[0], ms[7], ms[8], ms[groups // 2], ms[-2], ms[-1] = 1, 17, 2, 1, 3, 1
     a, b, offs = operands(ms, 16, 16, device, spare_rows=1)
     assert_equal(tiletune.grouped_gemm(a, b, offs, config=PATHS[path]), expected(a, b, offs))
+    offs[groups // 2 + 1] -= 1
+    assert tiletune.grouped_gemm(a, b, offs, config=PATHS[path]).isnan().all()
 
 
 @pytest.mark.gpu

@@ -23,6 +23,16 @@ def test_the_default_is_always_searched_so_that_no_winner_is_slower():
         assert choices.default(shape, H100, {}) in choices.shortlist(shape, H100)
 
 
+def test_every_candidate_and_default_lies_in_the_declared_space():
+    shapes = [entry.shape(GROUPED) for entry in read_suite("moe")][::3]
+    configs = {config for shape in shapes for config in choices.shortlist(shape, H100)}
+    work = model.Work(shapes[0], H100)
+    configs |= {work.config(tiling, 1) for tiling in (*model.ROWWISE, *choices._DEFAULTS)}
+    assert {
+        (knob, v) for config in configs for knob, v in config.items() if v not in GROUPED.space[knob]
+    } == set()
+
+
 def test_a_persistent_kernel_is_split_only_where_its_last_wave_is_at_most_half_full():
     tiling = model.Tiling(128, 256, 64, 8, 4, schedule="persistent")
     works = (

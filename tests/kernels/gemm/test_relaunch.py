@@ -19,6 +19,7 @@ def compare_with_tritons_own_launches(folder):
     launches = record_launches(folder)
     scratch = torch.empty(1 << 20)
     torch.Tensor.new_empty = lambda self, size, dtype: scratch.view(dtype)[:size]
+    torch.zeros = lambda size, dtype, device: scratch.view(dtype)[-32:]
     for config in (PATHS["pointers"], PATHS["split"], PATHS["lockstep-split"], {"schedule": "rowwise"}):
         calls = [(*operands([2, 1], 256, 128, "cpu"), torch.empty(3, 256).bfloat16()) for _ in range(2)]
         with mock.patch.object(

@@ -29,13 +29,19 @@ def test_awkward_epilogue_in_place_on_odd_sizes(device, groups):
     assert_equal(tiletune.grouped_gemm(a, b, offs, **epilogue, out=source, config=ROWWISE), wanted)
 
 
-def test_awkward_offsets_that_fall_or_pass_the_end_stay_in_bounds(device):
+def test_awkward_offsets_that_fall_give_nan_in_every_row_and_nowhere_else(device):
     a, b, _ = operands([1, 1, 1, 1], 8, 8, device)
-    whole = torch.full((12, 8), 7.0, device=device, dtype=a.dtype)
-    for ends in ([3, 1, 4, 2**31 - 1], [-9, 900, -(2**31), 2], [0, 0, 0, -1]):
+    for ends in ([1, 0, 2, 1], [3, 1, 4, 2**31 - 1], [-9, 900, -(2**31), 2], [0, 0, 0, -1], [-1, 0, 1, 4]):
+        whole = torch.full((12, 8), 7.0, device=device, dtype=a.dtype)
         offs = torch.tensor(ends, dtype=torch.int32, device=device)
         tiletune.grouped_gemm(a, b, offs, out=whole[4:8], config=ROWWISE)
-        assert (whole[:4] == 7).all() and (whole[8:] == 7).all()
+        assert (whole[:4] == 7).all() and whole[4:8].isnan().all() and (whole[8:] == 7).all()
+
+
+def test_awkward_offsets_past_the_end_are_clamped(device):
+    a, b, offs = operands([1, 3, 0, 0], 8, 8, device)
+    past = torch.tensor([1, 5, 900, 2**31 - 1], dtype=torch.int32, device=device)
+    assert_equal(tiletune.grouped_gemm(a, b, past, config=ROWWISE), expected(a, b, offs))
 
 
 @pytest.mark.parametrize("k", [0, 8])

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from tiletune.kernels.gemm.device.specialised import rings
 from tiletune.kernels.gemm.device.specialised.loader import load
 from tiletune.kernels.gemm.device.specialised.warpgroup import aligned, indices, multiply
-from tiletune.kernels.gemm.device.tile import zero_rest
+from tiletune.kernels.gemm.device.tile import fill_rest
 from tiletune.kernels.gemm.device.variant import UNSPECIALISED, Variant
 
 STAGING_BYTES = 8192  # four such buffers fit beside four stages of a 128×256×64 tile
@@ -71,7 +71,7 @@ def specialised_kernel(
     full, free = rings.barriers(V.stages)
     stages, board = (a_ring, b_ring, full, free), rings.new_board()
     hopper.fence_async_shared()
-    gl.warp_specialize(
+    (offsets_fall,) = gl.warp_specialize(
         [
             (multiply, (out_tma, stages, board, upper, results, scratch, n, 0, V)),
             (multiply, (out_tma, stages, board, lower, results, scratch, n, 1, V)),
@@ -92,4 +92,5 @@ def specialised_kernel(
     )
     if V.groups > 0:
         rows, columns = indices(0, 0, 16, 64, _ROWS_OF_16_BYTES)
-        zero_rest(aligned(results[0], V), gl.load(offs + (groups - 1) * offs_0), m, n, rows, columns, V)
+        last = gl.where(offsets_fall, -1, gl.load(offs + (groups - 1) * offs_0))
+        fill_rest(aligned(results[0], V), last, m, n, rows, columns, V)

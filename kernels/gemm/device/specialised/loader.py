@@ -11,7 +11,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from tiletune.kernels.gemm.device import counter
 from tiletune.kernels.gemm.device.specialised import rings
 from tiletune.kernels.gemm.device.tiles import (
     count_row_tiles,
@@ -39,19 +38,17 @@ def load(
     a_ring, b_ring, full, free = stages
     offs, offs_0, groups, m, n, k, row_tiles, band, split_k, tickets = work
     half: gl.constexpr = V.block_m // 2
-    if V.schedule != "dealt":
-        peeked = counter.peek(tickets)
-    table = None
+    table, offsets_fall = None, False
     if V.groups > 0:
         lanes = gl.arange(0, V.lanes, gl.BlockedLayout([V.lanes // 32], [32], [1], [0]))
         table = read_groups(offs, offs_0, lanes, groups, m, V)
-        row_tiles = count_row_tiles(table, row_tiles)
+        row_tiles, offsets_fall = count_row_tiles(table)
     column_tiles = gl.cdiv(n, V.block_n)
     tiles = row_tiles * column_tiles
     whole, parts = tiles, 1
     if V.pieces > 0:
         whole, parts = split_last_wave(tiles, split_k)
-    jobs = whole + (tiles - whole) * parts
+    jobs = gl.where(offsets_fall, -1, whole + (tiles - whole) * parts)  # no register is free for a flag
     job, turn, slot, phase, patient = gl.program_id(0), 0, 0, 1, True
     while job < jobs:
         tile, slices, first, last = job, 1, 0, gl.cdiv(k, V.block_k)
@@ -76,15 +73,21 @@ def load(
             slot, phase = rings.advance(slot, phase, V.stages)
         job += gl.num_programs(0)
         if V.schedule != "dealt":
-            if turn == 0:
-                counter.join(tickets, peeked)
-            ticket = counter.draw(tickets, jobs, "relaxed")
+            ticket = draw(tickets, jobs, "relaxed")
             if V.schedule == "specialised":
                 job = gl.num_programs(0) + ticket
             elif patient & (job < jobs):
                 patient = _wait_for_wave(tickets, ticket + 1, turn)
         turn += 1
-    rings.announce(board, turn, (-1,))
+    rings.announce(board, turn, (-1, jobs))
+
+
+@gluon.jit
+def draw(counter: gl.tensor, total: gl.tensor, ORDER: gl.constexpr) -> gl.tensor:
+    """Returns how many were drawn before. There must be `total` draws in all: the last leaves a zero."""
+    before = gl.atomic_add(counter, 1, sem=ORDER)
+    gl.store(counter, 0, mask=before == total - 1)
+    return before
 
 
 @gluon.jit
@@ -92,7 +95,7 @@ def _wait_for_wave(tickets: gl.tensor, loaded: gl.tensor, wave: gl.tensor) -> gl
     """Waits for seven programs in eight. False if they do not come, since they may not have started."""
     wanted, polls = (wave + 1) * gl.num_programs(0) - gl.num_programs(0) // 8, 0
     while (loaded < wanted) & (polls < _POLLS):
-        loaded = counter.drawn(tickets)
+        loaded = gl.load(tickets, volatile=True)  # not yet cleared: this program has a draw to make
         polls += 1
     return loaded >= wanted
 

@@ -1,6 +1,7 @@
 """The rings in shared memory through which the loader feeds the warpgroups: stages, and a board of jobs.
 
 A job is what `locate` returns for a tile, then its steps along K, and how many slices it has.
+The last has the group -1, and a negative row where the offsets fall.
 """
 
 from triton.experimental import gluon

@@ -5,9 +5,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from tiletune.kernels.gemm.device import counter
 from tiletune.kernels.gemm.device.specialised import rings
-from tiletune.kernels.gemm.device.specialised.loader import has_rows, overhang
+from tiletune.kernels.gemm.device.specialised.loader import draw, has_rows, overhang
 from tiletune.kernels.gemm.device.specialised.rings import sync_warpgroup
 from tiletune.kernels.gemm.device.tile import apply_epilogue
 from tiletune.kernels.gemm.device.tiles import divide, matrix, multiple, ragged
@@ -25,7 +24,8 @@ def multiply(
     n: gl.tensor,
     HALF: gl.constexpr,
     V: Variant,
-) -> None:
+) -> gl.tuple:
+    """Returns whether the offsets fall. Triton 3.6 lets a partition return only a tuple."""
     a_ring, b_ring, full, free = stages
     half: gl.constexpr = V.block_m // 2
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, V.block_n, 16])
@@ -64,6 +64,7 @@ def multiply(
         turn += 1
         group, row, column, end, steps, slices = rings.next_job(board, turn)
     tma.store_wait(0)
+    return (row < 0,)
 
 
 @gluon.jit
@@ -75,14 +76,12 @@ def _add_slices(
     size: gl.constexpr = acc.shape[0] * acc.shape[1]
     tile = divide(gl.program_id(0), slices)[0]
     arrivals = counters + 1 + 2 * tile + HALF
-    peeked = counter.peek(arrivals)
     rows, columns = indices(0, 0, acc.shape[0], acc.shape[1], LAYOUT)
     places = rows[:, None] * acc.shape[1] + columns[None, :]
     partials = _on_16_bytes(partials) + HALF * size
     gl.store(partials + gl.program_id(0) * (2 * size) + places, acc)
-    counter.join(arrivals, peeked)
     sync_warpgroup()  # one thread counts, for the stores of all
-    is_last = counter.draw(arrivals, slices, "acq_rel") == slices - 1
+    is_last = draw(arrivals, slices, "acq_rel") == slices - 1
     total = gl.zeros(acc.shape, gl.float32, LAYOUT)
     for program in range(tile * slices, gl.where(is_last, (tile + 1) * slices, 0)):
         total += gl.load(partials + program * (2 * size) + places, cache_modifier=".cg")
