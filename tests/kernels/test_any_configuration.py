@@ -148,7 +148,9 @@ def test_random_legal_gemm_configurations_are_right_on_random_awkward_shapes(dev
             tensors, buffer = gemm_tensors(chance, dtype, device, m, n, k, *groups)
             problems.append(tensors)
             buffers.append(buffer)
-        given = dict(problems[0]) if schedule else {key: [one[key] for one in problems] for key in problems[0]}
+        given = (
+            dict(problems[0]) if schedule else {key: [one[key] for one in problems] for key in problems[0]}
+        )
         operands, out = [given.pop("a"), given.pop("b")], given.pop("out")
         if groups:
             ends = sorted(chance.choices([*range(m), *[m] * m], k=groups[0]))
