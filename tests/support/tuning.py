@@ -71,7 +71,7 @@ class Desk:
             contextlib.redirect_stderr(io.StringIO()) as stderr,
         ):
             try:
-                app.main()
+                app.main.__wrapped__()  # with no guard on the streams, which are not files here
             except SystemExit as ending:
                 code = ending.code
         printed = Printed(stdout.getvalue(), stderr.getvalue())
