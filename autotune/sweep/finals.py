@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 
 from tiletune.autotune.sweep.station import Station
+from tiletune.autotune.values import evidence
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Phase, Trial
 
 FINAL_SEED = 1
-_FINALISTS = 8
-_WITHIN = 1.06
 
 
 def hold_finals(
@@ -23,12 +22,13 @@ def hold_finals(
         return
     with station.inputs(FINAL_SEED) as problem:
         while ranked:
-            limit_us = _WITHIN * (ranked[0].latency_us or 0.0)
-            count = 1 if station.lane.device.simulated else _FINALISTS
-            finalists = [t.config for t in ranked[:count] if (t.latency_us or 0.0) <= limit_us]
+            device = station.lane.device
+            finalists = evidence.finalists(ranked, device)
             leaders, ranked = set(finalists), ranked[len(finalists) :]
             finalists += [] if incumbent is None else [incumbent]
-            finalists += [default] if default is not None and default in latest and count > 1 else []
+            finalists += (
+                [default] if default is not None and default in latest and not device.simulated else []
+            )
             entrants = list(dict.fromkeys(finalists + ([default] if default else [])))
             trials, race = station.race(problem, station.check(problem, entrants, Phase.FINAL))
             ours = [trial for trial in trials if trial.config in finalists]

@@ -14,6 +14,8 @@ from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device, Phase, Status, Study, Trial, Winner, Workload
 
 USUAL_TIMEOUT_S = 60.0
+_MOST_FINALISTS = 8
+_FINALIST_WITHIN = 1.06
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +84,17 @@ def fold(studies: Sequence[StudyTrials]) -> ShapeEvidence:
         _newest_first(withdrawn),
         tuple(passes),
     )
+
+
+def finalists(passed: Iterable[Trial], device: Device) -> list[Config]:
+    """Those so near the fastest that only a careful timing can part them, fastest first.
+
+    The interpreter's timings are not worth refining.
+    """
+    ranked = sorted(passed, key=lambda trial: trial.latency_us or 0.0)
+    limit_us = _FINALIST_WITHIN * (ranked[0].latency_us or 0.0)
+    leaders = ranked[: 1 if device.simulated else _MOST_FINALISTS]
+    return [trial.config for trial in leaders if (trial.latency_us or 0.0) <= limit_us]
 
 
 def qualifies(trial: Trial) -> bool:
