@@ -1,9 +1,10 @@
 """Where winners are read from: a database, an export, or a service. Libraries load only when needed."""
 
+import contextlib
 import json
 import os
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -11,6 +12,7 @@ import platformdirs
 
 from tiletune.autotune.lookup.index import Index
 from tiletune.autotune.lookup.library import Library
+from tiletune.autotune.store.stored import Snapshot
 from tiletune.autotune.values.errors import StoreError, TiletuneError
 
 _TRANSFER_S = 10.0
@@ -33,12 +35,16 @@ def configured() -> Source:
     return Service(url) if url else named(os.environ.get("TILETUNE_DB"))
 
 
+def is_service(name: str) -> bool:
+    return name.startswith(("http://", "https://"))
+
+
 def named(name: str | Path | None) -> Source:
     """None is the default database, which need not exist."""
     if not name:
         return File(platformdirs.user_data_path("tiletune", appauthor=False) / "tiletune.db", optional=True)
     text = str(name)
-    if text.startswith(("http://", "https://")):
+    if is_service(text):
         return Service(text)
     if "://" not in text:
         return File(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111  (Path's raises on ~nobody)
@@ -105,6 +111,17 @@ class Service:
         return None
 
     def read(self, wait_s: float) -> Library:
+        return _of_export(self._download(wait_s), self._name)
+
+    def snapshot(self, wait_s: float) -> Snapshot:
+        """The winners with their trials."""
+        from tiletune.autotune.exchange.document import from_document
+
+        body = self._download(wait_s)
+        with _reading(self._name):
+            return from_document(json.loads(body))
+
+    def _download(self, wait_s: float) -> bytes:
         import httpx
 
         body = bytearray()
@@ -125,7 +142,7 @@ class Service:
                             raise httpx.ReadTimeout("timed out")
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise StoreError(f"cannot reach {self._name}: {error}") from None
-        return _of_export(bytes(body), self._name)
+        return bytes(body)
 
 
 def _refreshed(library: Library, database: str | Path, wait_s: float) -> Library:
@@ -144,11 +161,17 @@ def _of_export(data: bytes, name: str) -> Library:
     from tiletune.autotune.exchange.winners_file import load_winners
 
     index = Index()
-    try:
+    with _reading(name):
         index.update(*load_winners(json.loads(data)))
+    return Library(index=index)
+
+
+@contextlib.contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
     except (TiletuneError, ValueError, RecursionError) as error:
         raise StoreError(f"cannot read the winners of {name}: {error}") from None
-    return Library(index=index)
 
 
 def _stat(path: Path) -> Hashable:
