@@ -34,6 +34,18 @@ def triton_autotune(
     The next process tunes nothing, whatever `cache_results` says.
     """
     options = (pre_hook, post_hook, prune_configs_by, warmup, rep, use_cuda_graph, do_bench, cache_results)
-    return lambda fn: CheckingAutotuner(
-        fn, fn.arg_names, configs, key, reset_to_zero, restore_value, *options
-    )
+
+    def decorate(fn: Any) -> CheckingAutotuner:
+        keys, zeroed, restored = (
+            dispatch.names_in(given, fn.arg_names) for given in (key, reset_to_zero, restore_value)
+        )
+        # Triton 3.9 refuses here what earlier releases run. The first launch says what is wrong with a name.
+        known = (
+            [name for name in names if isinstance(name, str) and name in fn.arg_names]
+            for names in (keys, zeroed, restored)
+        )
+        tuner = CheckingAutotuner(fn, fn.arg_names, configs, *known, *options)
+        tuner.keys, tuner.reset_to_zero, tuner.restore_value = keys, zeroed, restored
+        return tuner
+
+    return decorate

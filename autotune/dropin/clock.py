@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from triton.runtime.autotuner import Autotuner
 
+from tiletune.autotune.dropin import options
 from tiletune.autotune.dropin.invocation import Invocation
 from tiletune.autotune.dropin.snapshot import Snapshot
 from tiletune.autotune.measure.timing import Runner, Stopwatch
@@ -33,7 +34,8 @@ class Clock:
     def __init__(self, call: Invocation, snapshot: Snapshot) -> None:
         self._call, self._snapshot = call, snapshot
         tuner = call.tuner
-        is_theirs = tuner._do_bench is not None or type(tuner)._bench is not Autotuner._bench
+        is_overridden = getattr(type(tuner), "_bench", None) is not getattr(Autotuner, "_bench", None)
+        is_theirs = is_overridden or getattr(tuner, "_do_bench", None) is not None
         self._stopwatch = None if is_theirs else _EventStopwatch(call.device)
         self.timings: dict[Config, Timing] = {}
 
@@ -52,10 +54,10 @@ class Clock:
     def _runner(self, config: Config) -> Runner:
         call, on_gpu = self._call, self._call.device.type == "cuda"
         # The snapshot does the work of `restore_value`, and untimed. The author's own hooks may do more.
-        has_hooks = call.tuner.user_defined_pre_hook or call.tuner.user_defined_post_hook
+        has_hooks = options.has_own_hooks(call.tuner)
 
         def reset() -> None:
-            self._snapshot.restore_outputs()
+            self._snapshot.undo_known_changes()
             if not has_hooks:
                 call.zero(config)
             if on_gpu:
@@ -68,7 +70,8 @@ class Clock:
     def _their_timing(self, config: Config) -> Timing:
         call = self._call
         call.tuner.nargs = call.positional
-        result: Any = call.tuner._bench(*call.args, config=call.configs[config], **call.kwargs)
+        with options.default_hooks(call.tuner, self._snapshot.undo_known_changes):
+            result: Any = call.tuner._bench(*call.args, config=call.configs[config], **call.kwargs)
         ms = float(result[0] if isinstance(result, Sequence) else result)
         if not math.isfinite(ms):
             raise RuntimeError(f"the kernel's own benchmark gave {ms}")

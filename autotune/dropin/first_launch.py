@@ -2,8 +2,10 @@
 
 import contextlib
 import math
+import os
 import threading
 import time
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,16 +14,17 @@ import triton
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from tiletune.autotune.dropin import dispatch
+from tiletune.autotune.dropin import dispatch, options, strict
 from tiletune.autotune.dropin.compiling import compile_all
 from tiletune.autotune.dropin.contest import Contest, SpoiltDevice
-from tiletune.autotune.dropin.history import History
+from tiletune.autotune.dropin.history import is_disputed
 from tiletune.autotune.dropin.invocation import Invocation
 from tiletune.autotune.dropin.ledger import Ledger, log
 from tiletune.autotune.dropin.notes import Notes
+from tiletune.autotune.dropin.rehearsal import Irreversible
 from tiletune.autotune.values.errors import TiletuneError
-from tiletune.autotune.values.mappings import Config
-from tiletune.autotune.values.records import Phase, Status, Trial
+from tiletune.autotune.values.mappings import Config, spell
+from tiletune.autotune.values.records import Status, Trial
 
 # Raised before anything is launched.
 _UNFIT = (OutOfResources, CompilationError, PTXASError)
@@ -32,9 +35,11 @@ def first_launch(tuner: Any, key: tuple, args: tuple, kwargs: dict[str, Any]) ->
     call = Invocation(tuner, args, kwargs)
     with _one_at_a_time:
         if key in tuner.cache:  # another thread has just tuned it
-            return dispatch.launch(tuner, tuner.cache[key], call.named, args, kwargs)
+            return dispatch.launch(tuner, tuner.cache[key], call.positional, args, kwargs)
         try:
-            return _FirstLaunch(call, key).run()
+            options.warn_of_unknown_keys(tuner)
+            with options.default_hooks(tuner):
+                return _FirstLaunch(call, key).run()
         finally:
             tuner.nargs = None
 
@@ -43,72 +48,121 @@ class _FirstLaunch:
     def __init__(self, call: Invocation, key: tuple) -> None:
         self.call, self.key = call, key
         self.ledger = Ledger(call)
+        study = self.ledger.study
+        self.subject = " ".join([study.kernel, *(f"{name}={spell(v)}" for name, v in study.shape.items())])
         self.notes = Notes(self.ledger.notes_prefix())
-        self.history = History(self.ledger.trials())
+        self.history = self.ledger.history()
         self.suspects = self.notes.take_suspects()
         self._record(self.history.blame(self.suspects))
-        self.configs = [config for config in call.configs if not self.history.is_barred(config)]
-        if not self.configs:
-            name = self.ledger.study.kernel
-            raise TiletuneError(f"every configuration of {name} has crashed; see `tiletune trials {name}`")
 
     def run(self) -> Any:
-        call, winner = self.call, self.history.winner(self.configs)
-        if call.kwargs.get("warmup"):
-            return self._warm_up([winner] if winner else self.configs)
-        if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return self._launch_untuned(winner)
+        call, history = self.call, self.history
+        is_capturing = call.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        can_tune = not is_capturing and not call.kwargs.get("warmup")
+        if can_tune and len(call.configs) > 1 and os.environ.get(strict.RETUNE_VARIABLE) == "1":
+            return self._tune(list(call.configs))
+        configs = self._allowed()
+        winner = history.winner(configs)
+        if not can_tune:
+            return self._launch_without_tuning(configs, winner, is_capturing)
         if len(call.configs) == 1:
-            return self._settle_on(self.configs[0])
-        if winner and (self.history.covers(self.configs) or self.history.came_alone(winner)):
+            return self._settle_on(configs[0], zero=options.ZEROES_FOR_A_SOLE_CONFIGURATION)
+        if winner and history.is_settled(winner, configs):
+            self._report_findings(winner)
             # An argument that is not in the key can make the stored winner unfit for this program.
             with contextlib.suppress(*_UNFIT):
-                return self._settle_on(winner)
-        return self._settle_on(self._tune())
+                return self._settle_on(winner.config)
+        elif winner and not is_disputed(winner):
+            return self._tune(configs, winner.config, history.untried(configs))
+        return self._tune(configs)
 
-    def _warm_up(self, configs: Sequence[Config]) -> Any:
-        """There may be no real tensors, so nothing can be tuned."""
-        compile_all(self.call, configs, self.notes)
-        return self._launch_untuned(configs[0])
+    def _allowed(self) -> list[Config]:
+        """Only a sure fault stops a program: one that is merely suspected runs if no other can."""
+        history, configs = self.history, self.call.configs
+        sound = [config for config in configs if not history.fault(config)]
+        if not sound:
+            strict.note(findings := self._findings(None))
+            advice = "If the cause lay outside the kernel and is mended, run with TILETUNE_RETUNE=1."
+            raise TiletuneError("\n".join(["no configuration is left to launch:", *findings, advice]))
+        return [config for config in sound if not history.objection(config)] or sound
 
-    def _launch_untuned(self, winner: Config | None) -> Any:
-        """The choice is not remembered, so a later call still tunes."""
-        *others, last = sorted(self.configs, key=lambda c: (c != winner, self.history.has_failed(c)))
+    def _launch_without_tuning(self, configs: list[Config], winner: Trial | None, is_capturing: bool) -> Any:
+        """A warm-up may have no real tensors. The choice is not remembered, so a later call still tunes."""
+        self._report_findings(winner)
+        if not is_capturing:
+            compile_all(self.call, [winner.config] if winner else configs, self.notes, self.call.prepare)
+        elif not winner and len(self.call.configs) > 1:
+            self._warn_untuned("its first launch is being captured in a graph. Launch it once before")
+        return self._launch_first_that_fits(configs, winner)
+
+    def _launch_first_that_fits(self, configs: Sequence[Config], winner: Trial | None) -> Any:
+        best = winner.config if winner else None
+        *others, last = sorted(configs, key=lambda config: (config != best, self.history.has_failed(config)))
         for config in others:
             with contextlib.suppress(*_UNFIT):
                 return self.call.launch(config)
         return self.call.launch(last)
 
-    def _settle_on(self, config: Config) -> Any:
-        self.call.zero(config)
+    def _settle_on(self, config: Config, zero: bool = True) -> Any:
+        if zero:
+            self.call.zero(config)
         kernel = self.call.launch(config)
         self.call.tuner.cache[self.key] = self.call.configs[config]
         return kernel
 
-    def _tune(self) -> Config:
+    def _tune(
+        self, configs: Sequence[Config], incumbent: Config | None = None, added: Sequence[Config] = ()
+    ) -> Any:
         start = time.perf_counter()
-        # One that was compiling when a process died compiles alone, at its launch, where it can be blamed.
-        alone = {suspect.config for suspect in self.suspects}
-        with self.notes.kept():
-            compile_all(self.call, [config for config in self.configs if config not in alone], self.notes)
-            try:
-                trials = Contest(self.call, self.configs, self.notes).run()
-            except SpoiltDevice as spoilt:
-                self._record([spoilt.trial])
-                raise spoilt.__cause__ or spoilt from None
+        suspected = {suspect.config for suspect in self.suspects}
+        accused = {config for config in configs if self.history.fault(config)}
+        try:
+            with self.notes.kept():
+                trials = Contest(self.call, self.notes, suspected).run(configs, incumbent, added, accused)
+        except SpoiltDevice as spoilt:
+            self._record([spoilt.trial])
+            strict.note(findings := self._findings(None))
+            log.warning("tiletune: %s", "\n".join(findings))
+            raise spoilt.__cause__ or spoilt from None
+        except Irreversible:
+            return self._settle_untuned()
         self._record(trials)
-        winner = min((t for t in trials if t.phase is Phase.FINAL), key=lambda t: t.latency_us or 0.0).config
-        self._report(winner, trials, time.perf_counter() - start)
-        return winner
+        winner = self.history.winner(configs)
+        assert winner, "a contest ends with a finalist, or raises"
+        self._report_timings(winner.config, trials, time.perf_counter() - start)
+        self._report_findings(winner)
+        return self._settle_on(winner.config)
+
+    def _settle_untuned(self) -> Any:
+        configs = self._allowed()
+        self._report_findings(winner := self.history.winner(configs))
+        self._warn_untuned("it writes to an address that is in no tensor, so a trial could not be undone")
+        self.call.zero(configs[0])
+        kernel = self._launch_first_that_fits(configs, winner)
+        self.call.tuner.cache[self.key] = self.call.tuner.best_config
+        return kernel
+
+    def _warn_untuned(self, reason: str) -> None:
+        warnings.warn(f"{self.subject} is neither tuned nor checked: {reason}", RuntimeWarning, stacklevel=1)
 
     def _record(self, trials: Sequence[Trial]) -> None:
-        self.ledger.record(trials)
-        name = self.ledger.study.kernel
+        self.ledger.record(self.history.add_round(trials))
         for trial in trials:
-            if trial.status in (Status.WRONG, Status.CRASHED):
-                log.warning("tiletune: %s with %s: %s: %s", name, trial.config, trial.status, trial.detail)
+            if trial.status is Status.TIMEOUT:
+                log.warning("tiletune: %s: %s is left out: %s", self.subject, trial.config, trial.detail)
 
-    def _report(self, winner: Config, trials: Sequence[Trial], seconds: float) -> None:
+    def _findings(self, winner: Trial | None) -> list[str]:
+        """The same whether the vote was held now or is only read."""
+        faults = filter(None, map(self.history.fault, self.call.configs))
+        findings = [f"{self.subject}: {t.config} is on record as {t.status}: {t.detail}" for t in faults]
+        if winner and is_disputed(winner):
+            findings.append(f"{self.subject}: {winner.detail}, so its winner, {winner.config}, may be wrong")
+        return findings
+
+    def _report_findings(self, winner: Trial | None) -> None:
+        strict.report(self._findings(winner))
+
+    def _report_timings(self, winner: Config, trials: Sequence[Trial], seconds: float) -> None:
         """Through the attributes and settings that Triton's own tuner reports by."""
         tuner, theirs = self.call.tuner, self.call.configs
         best = theirs[winner]

@@ -2,14 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 import triton
 
 from tiletune.autotune.declare.runtime import INTERPRETING
-from tiletune.autotune.dropin import dispatch
+from tiletune.autotune.dropin import dispatch, options
 from tiletune.autotune.dropin.naming import name_configs
 from tiletune.autotune.values.mappings import Config
 
@@ -27,7 +27,7 @@ class Invocation:
     def configs(self) -> dict[Config, triton.Config]:
         """Those that pruning leaves, by the names that they are stored under."""
         self.tuner.nargs = self.positional
-        pruned: Sequence[triton.Config] = self.tuner.prune_configs(self.kwargs)
+        pruned = options.pruned(self.tuner, self.kwargs)
         if not pruned:
             raise ValueError(f"pruning left {self.tuner.base_fn.__name__} with no configuration")
         if conflicts := {knob for config in pruned for knob in config.kwargs if knob in self.kwargs}:
@@ -41,38 +41,47 @@ class Invocation:
             yield layer
             layer = layer.fn
 
+    def passes_on(self, names: Collection[str]) -> bool:
+        """Whether the jitted function gets these arguments just as the call gave them."""
+        *wrappers, _ = self.layers()
+        return all(name in self.named for name in names) and all(
+            type(layer) is triton.runtime.Heuristics and layer.values.keys().isdisjoint(names)
+            for layer in wrappers
+        )
+
     def launch(self, config: Config) -> Any:
-        return dispatch.launch(self.tuner, self.configs[config], self.named, self.args, self.kwargs)
+        return dispatch.launch(self.tuner, self.configs[config], self.positional, self.args, self.kwargs)
 
     def prepare(self, config: Config) -> None:
         """Runs the configuration's hook, which may set a descriptor's block shape for the compile."""
         if hook := self.configs[config].pre_hook:
             hook(self.named | self.configs[config].all_kwargs())
 
-    def compile(self, config: Config) -> None:
-        self.tuner.fn.run(*self.args, **self.kwargs | {"warmup": True}, **self.configs[config].all_kwargs())
+    def compile(self, config: Config) -> Any:
+        knobs = self.configs[config].all_kwargs()
+        return self.tuner.fn.run(*self.args, **self.kwargs | {"warmup": True}, **knobs)
 
     def zero(self, config: Config) -> None:
         """Applies `reset_to_zero`."""
         self.tuner.pre_hook(self.named | self.configs[config].all_kwargs(), reset_only=True)
 
-    def rehearse(self, config: Config, then: Any = None) -> Any:
-        """A launch between the tuner's hooks. `then(kernel)` sees the outputs before `restore_value` acts."""
+    def rehearse(self, config: Config, look: Callable[[], Any] = lambda: None) -> Any:
+        """A launch between the tuner's hooks. Gives what `look` sees before the second one acts."""
         theirs = self.configs[config]
         knobs = theirs.all_kwargs()
         named = self.named | knobs
+        self.tuner.nargs = self.positional
         if theirs.pre_hook:
             theirs.pre_hook(named)
         self.tuner.pre_hook(named)
-        failure = None
         try:
-            kernel = self.tuner.fn.run(*self.args, **self.kwargs, **knobs)
-            return then(kernel) if then else kernel
-        except Exception as error:
-            failure = error
+            self.tuner.fn.run(*self.args, **self.kwargs, **knobs)
+            seen = look()
+        except BaseException as error:
+            self.tuner.post_hook(named, exception=error)
             raise
-        finally:
-            self.tuner.post_hook(named, exception=failure)
+        self.tuner.post_hook(named, exception=None)
+        return seen
 
     def wait(self) -> None:
         """Raises if a kernel has spoilt the device."""

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,29 +12,39 @@ import triton
 
 from tiletune.autotune.declare.runtime import describe, environment
 from tiletune.autotune.declare.version import code_version
+from tiletune.autotune.dropin.history import History
 from tiletune.autotune.dropin.invocation import Invocation
 from tiletune.autotune.dropin.naming import DTYPES_FIELD, kernel_name, name_configs, schema_of, shape_of
+from tiletune.autotune.lookup import sources
 from tiletune.autotune.store.location import MissingStoreError, default_path, is_export, locate
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.errors import TiletuneError
+from tiletune.autotune.values.evidence import StudyTrials
 from tiletune.autotune.values.mappings import digest
 from tiletune.autotune.values.records import Study, Trial, Workload
 
 log = logging.getLogger("tiletune")
 _WAIT_S = 5.0
-# Databases that failed, by their setting. A server that does not answer must not be waited for at each key.
+_SERVICE_WAIT_S = 2.0
+# Sources that failed, by their setting. A server that does not answer must not be waited for at each key.
 _unreadable: set[str | None] = set()
 _unwritable: set[str | None] = set()
 
 
 @functools.cache
-def _exported(source: str) -> dict[Study, Sequence[Trial]]:
-    """Read once, however many keys a program meets."""
+def _exported(source: str, is_service: bool) -> dict[str, list[StudyTrials]]:
+    """A file's or a service's studies by kernel. They are read once, however many keys a program meets."""
     # It brings pydantic, which a program that reads a database need not wait for.
     from tiletune.autotune.exchange.document import read_file
 
-    snapshot = read_file(locate(source).path or source)
-    return {record.study: record.trials for record in snapshot.studies}
+    if is_service:
+        snapshot = sources.Service(source).snapshot(_SERVICE_WAIT_S)
+    else:
+        snapshot = read_file(locate(source).path or source)
+    studies = defaultdict(list)
+    for record in snapshot.studies:
+        studies[record.study.kernel].append(StudyTrials(record.study, record.trials))
+    return studies
 
 
 class Ledger:
@@ -53,19 +64,33 @@ class Ledger:
             environment(),
         )
 
-    def trials(self) -> list[Trial]:
-        """Oldest first."""
-        if self._source not in _unreadable:
-            with self._forgiving(_unreadable), contextlib.suppress(MissingStoreError):
-                if self._source and is_export(self._source):
-                    return list(_exported(self._source).get(self.study, ()))
+    def history(self) -> History:
+        """The database is read as well as a service, as it holds what the service has not been given."""
+        served: list[StudyTrials] = []
+        if (url := os.environ.get("TILETUNE_URL")) and url not in _unreadable:
+            with self._forgiving(_unreadable, url, "Its winners are not used"):
+                served = self._among(url, is_service=True)
+        return History(self.study, [*self._own(), *served])
+
+    def _own(self) -> list[StudyTrials]:
+        source, study = self._source, self.study
+        if source not in _unreadable:
+            with self._forgiving(_unreadable, source), contextlib.suppress(MissingStoreError):
+                if source and ((is_service := sources.is_service(source)) or is_export(source)):
+                    return self._among(source, is_service)
                 with self._open(True) as store:
-                    return store.study_trials(self.study)
+                    trials = store.history(study.kernel, study.shape, study.device)
+                    return [StudyTrials(its_study, [trial]) for its_study, trial in trials]
         return []
+
+    def _among(self, source: str, is_service: bool) -> list[StudyTrials]:
+        shape, device = self.study.shape, self.study.device
+        studies = _exported(source, is_service).get(self.study.kernel, ())
+        return [each for each in studies if (each.study.shape, each.study.device) == (shape, device)]
 
     def record(self, trials: Sequence[Trial]) -> None:
         if trials and self._source not in _unreadable | _unwritable:
-            with self._forgiving(_unwritable), self._open(False) as store:
+            with self._forgiving(_unwritable, self._source), self._open(False) as store:
                 self._introduce(store)
                 store.record(self.study, trials)
 
@@ -94,9 +119,11 @@ class Ledger:
         store.open_study(study, Workload())
 
     @contextlib.contextmanager
-    def _forgiving(self, failed: set[str | None]) -> Iterator[None]:
+    def _forgiving(
+        self, failed: set[str | None], source: str | None, loss: str = "What is tuned now will not be kept"
+    ) -> Iterator[None]:
         try:
             yield
         except TiletuneError as error:
-            failed.add(self._source)
-            log.warning("tiletune: %s. What is tuned now will not be kept.", str(error).rstrip("."))
+            failed.add(source)
+            log.warning("tiletune: %s. %s.", str(error).rstrip("."), loss)

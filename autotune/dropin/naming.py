@@ -56,7 +56,7 @@ def schema_of(tuner: Any, configs: Sequence[Config], usual_dtypes: str) -> Schem
 
 
 def _keys(tuner: Any) -> list[str]:
-    return [name for name in dict.fromkeys(tuner.keys) if name in tuner.arg_names]
+    return [name for name in dict.fromkeys(tuner.keys) if isinstance(name, str) and name in tuner.arg_names]
 
 
 def _field(name: str) -> Field:
@@ -80,6 +80,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple | list):
         items = tuple(map(_plain, value))
         return _text(repr(items)) if any(isinstance(item, tuple) for item in items) else items
+    if isinstance(getattr(value, "base", None), torch.Tensor):
+        return _plain(value.base)
     if isinstance(value, torch.Tensor):
         return f"{_dtype(value.dtype)}{list(value.shape)}"
     if isinstance(value, torch.dtype | tl.dtype):

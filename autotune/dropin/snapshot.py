@@ -1,81 +1,98 @@
-"""A call's tensors as they were before any launch, so that changes can be seen and undone."""
+"""Tensors as they were before any launch, so that changes can be seen and undone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from tiletune.autotune.dropin.arguments import Argument, leaves, span
+
+T = TypeVar("T")
+
+
+def where_it_fits(operation: Callable[..., T], *tensors: torch.Tensor) -> T:
+    """On the first tensor's device, or on the host if that is full."""
+    try:
+        return operation(*(tensor.to(tensors[0].device) for tensor in tensors))
+    except torch.OutOfMemoryError:
+        return operation(*(tensor.cpu() for tensor in tensors))
 
 
 @dataclass(frozen=True, eq=False)
-class Watched:
-    """An argument's memory as integers, among which a NaN equals itself. `before` is a flat copy."""
+class Watched(Argument):
+    """`before` is a flat copy of the bits."""
 
-    name: str
-    dtype: torch.dtype
-    bits: torch.Tensor
     before: torch.Tensor
-
-    def now(self) -> torch.Tensor:
-        return self.bits.to(self.before.device).reshape(-1)
 
     def copy(self) -> torch.Tensor:
         return _copy(self.bits)
 
     def has_changed(self) -> bool:
-        return not torch.equal(self.bits.to(self.before.device), self.before.view(self.bits.shape))
+        return not where_it_fits(torch.equal, self.before.view(self.bits.shape), self.bits)
 
     def restore(self) -> None:
         self.bits.copy_(self.before.view(self.bits.shape))
 
+    def invert(self) -> None:
+        """Gives each element a value other than it had."""
+        self.bits.copy_(where_it_fits(torch.bitwise_not, self.before).view(self.bits.shape))
+
+    def written_since_inverted(self) -> torch.Tensor:
+        """A flat mask."""
+        before = self.before.view(self.bits.shape)
+        return where_it_fits(lambda old, new: (old != ~new).reshape(-1), before, self.bits)
+
 
 class Snapshot:
-    def __init__(self, named: Mapping[str, Any]) -> None:
-        self.tensors: list[Watched] = []
-        self.outputs: list[Watched] = []
-        for name, value in named.items():
-            for label, tensor in _tensors(name, value):
-                bits = _bits(tensor)
-                self.tensors.append(Watched(label, tensor.dtype, bits, _copy(bits)))
+    """Holds copies of those `arguments` that it is told to watch."""
 
-    def find_outputs(self) -> None:
-        """Adds the tensors that the last launch changed to those that earlier ones did."""
-        self.outputs += [
-            tensor for tensor in self.tensors if tensor not in self.outputs and tensor.has_changed()
-        ]
+    def __init__(self, arguments: Sequence[Argument]) -> None:
+        self.arguments = list(arguments)
+        self.watched: dict[Argument, Watched] = {}
+        self._changed: list[Watched] = []
 
-    def restore_outputs(self) -> None:
-        for tensor in self.outputs:
-            tensor.restore()
+    def watch(self, arguments: Iterable[Argument]) -> None:
+        for new in arguments:
+            if new not in self.watched:
+                self.watched[new] = Watched(new.name, new.dtype, new.bits, _copy(new.bits))
+
+    def watching_torch(self) -> TorchDispatchMode:
+        """Inside this, an argument is watched from the moment that torch is about to write to it."""
+        return _BeforeWrites(lambda to: self.watch(each for each in self.arguments if each.overlaps(to)))
+
+    def undo_known_changes(self) -> None:
+        """Does not wait for the GPU."""
+        # A later copy may hold a change to memory that it shares with an earlier one.
+        for tensor in reversed(self.watched.values()):
+            if tensor in self._changed:
+                tensor.restore()
 
     def restore(self) -> None:
-        self.find_outputs()
-        self.restore_outputs()
+        self._changed += [t for t in self.watched.values() if t not in self._changed and t.has_changed()]
+        self.undo_known_changes()
 
 
-def _tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """Tuples hold tensors; so do tensor descriptors and `triton.reinterpret`, as their `base`."""
-    if isinstance(value, torch.Tensor):
-        if value.numel():
-            yield name, value
-    elif isinstance(value, tuple | list):
-        for index, item in enumerate(value):
-            yield from _tensors(f"{name}[{index}]", item)
-    elif getattr(value, "base", None) is not None:
-        yield from _tensors(name, value.base)
+class _BeforeWrites(TorchDispatchMode):
+    def __init__(self, tell: Callable[[range], None]) -> None:
+        super().__init__()
+        self._tell = tell
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch imports its compiler, which takes seconds
 
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    """A new tensor on the same memory, so that writes are hidden from autograd, as a kernel's are."""
-    sizes = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-    bits = torch.empty(0, dtype=_BITS[tensor.element_size()], device=tensor.device)
-    return bits.set_(tensor.untyped_storage(), tensor.storage_offset(), sizes, tensor.stride())
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        parameters = func._schema.arguments
+        given = dict(zip((parameter.name for parameter in parameters), args, strict=False), **kwargs or {})
+        for parameter in parameters:
+            if parameter.alias_info and parameter.alias_info.is_write:
+                for _, value in leaves("", given.get(parameter.name)):
+                    if isinstance(value, torch.Tensor):
+                        self._tell(span(value))
+        return func(*args, **kwargs or {})
 
 
 def _copy(bits: torch.Tensor) -> torch.Tensor:
-    try:
-        return bits.clone(memory_format=torch.contiguous_format).view(-1)
-    except torch.OutOfMemoryError:
-        return bits.cpu().reshape(-1)
+    return where_it_fits(lambda t: t.clone(memory_format=torch.contiguous_format).view(-1), bits)

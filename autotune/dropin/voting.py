@@ -1,25 +1,26 @@
-"""With no reference, configurations vote on each tensor that a launch changes.
+"""With no reference, configurations vote on each tensor that a launch writes.
 
-Every configuration is launched twice: once to nominate, by Boyer and Moore's majority vote, and once to be
-compared with the nominee. That keeps one result in memory, however many configurations there are.
+Boyer and Moore's majority vote finds the nominee, which keeps one result in memory however many
+configurations there are. Those that were compared with an earlier nominee are launched again.
 """
 
 import math
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-import torch
-
-from tiletune.autotune.dropin.difference import Difference, difference, tolerance
-from tiletune.autotune.dropin.snapshot import Snapshot, Watched
+from tiletune.autotune.dropin.difference import Difference, count_written, difference, is_blank
+from tiletune.autotune.dropin.rehearsal import Result
+from tiletune.autotune.dropin.snapshot import Watched
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Check
+
+NO_MAJORITY = "no majority agrees on"
 
 
 @dataclass(frozen=True)
 class Judgement:
-    """One that is not `wrong` and yet may not win has another layout than the majority's."""
+    """One that is not `wrong` and yet may not win writes another layout, or other elements, than most."""
 
     check: Check
     error: float | None = None
@@ -28,75 +29,119 @@ class Judgement:
     may_win: bool = True
 
 
+@dataclass(frozen=True)
+class Tally:
+    """`largest_gap` is the furthest that a dissenter was from a nominee. A blank vote shows nothing."""
+
+    judgements: dict[Config, Judgement]
+    is_unanimous: bool
+    is_blank: bool
+    largest_gap: float
+
+
 @dataclass
 class _Poll:
-    nominee: torch.Tensor
+    nominee: Result
     lead: int
-    allowed: float = 0.0
     votes: dict[Config, Difference] = field(default_factory=dict)
+    elements_written: dict[Config, int] = field(default_factory=dict)
 
-    def ayes(self, voters: Collection[Config]) -> int:
-        return sum(self.votes[config].error <= self.allowed for config in voters)
+    def ayes(self, voters: Collection[Config]) -> list[Config]:
+        return [config for config in voters if not self.votes[config].fault]
+
+    def is_decided(self, voters: Collection[Config]) -> bool:
+        return len(self.ayes(voters)) > max(len(voters) / 2, 1)
+
+    def is_about_layout(self, voters: Collection[Config]) -> bool:
+        dissent = [self.votes[config] for config in voters if self.votes[config].fault]
+        layouts = [vote.other_layout for vote in dissent]
+        return any(layouts) and (self.is_decided(voters) or all(layouts))
+
+    def eligible(self, voters: Collection[Config]) -> list[Config]:
+        """Those that write as many elements as the majority, or with no such majority the most."""
+        is_decided = self.is_decided(voters)
+        if not is_decided and self.is_about_layout(voters):
+            return list(voters)
+        running = self.ayes(voters) if is_decided else voters
+        counts = Counter(self.elements_written[c] for c in running if c in self.elements_written)
+        usual = max(counts, key=lambda count: (counts[count] > len(voters) / 2, count), default=0)
+        return [config for config in running if self.elements_written.get(config, usual) == usual]
 
 
 class Ballot:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+    def __init__(self, allowed: float) -> None:
+        self._allowed = allowed
         self._polls: dict[Watched, _Poll] = {}
         self._nominations = 0
 
-    def nominate(self, kernel: Any) -> None:
-        """Takes the tensors as a launch has just left them."""
-        self._snapshot.find_outputs()
-        for tensor in self._snapshot.outputs:
+    def nominate(self, config: Config, results: Mapping[Watched, Result]) -> None:
+        for tensor, result in results.items():
+            is_untouched = result.bits is tensor.before and result.rewritten is None
+            if is_untouched and tensor not in self._polls:
+                continue
             # Those that came before left a new output as it was, which is a vote too.
-            poll = self._polls.setdefault(tensor, _Poll(tensor.before, self._nominations))
-            poll.allowed = max(poll.allowed, tolerance(tensor, self._snapshot.tensors, kernel))
+            poll = self._polls.setdefault(tensor, _Poll(Result(tensor.before), self._nominations))
             if poll.lead == 0:
-                poll.nominee, poll.lead = tensor.copy(), 1
-            else:
-                poll.lead += 1 if self._compare(tensor, poll).error <= poll.allowed else -1
+                poll.nominee, poll.votes = result, {}
+            poll.lead += -1 if self._vote(tensor, config, result).fault else 1
         self._nominations += 1
 
-    def vote(self, config: Config) -> None:
-        for tensor, poll in self._polls.items():
-            poll.votes[config] = self._compare(tensor, poll)
+    def has_voted(self, config: Config) -> bool:
+        """Whether it has been compared with each tensor's last nominee."""
+        return all(config in poll.votes for poll in self._polls.values())
 
-    @staticmethod
-    def _compare(tensor: Watched, poll: _Poll) -> Difference:
-        return difference(tensor, tensor.now(), poll.nominee, poll.allowed)
+    def vote(self, config: Config, results: Mapping[Watched, Result]) -> None:
+        for tensor in self._polls:
+            self._vote(tensor, config, results[tensor])
 
-    def count(self, voters: Collection[Config]) -> dict[Config, Judgement]:
-        decided = {t: poll for t, poll in self._polls.items() if poll.ayes(voters) > max(len(voters) / 2, 1)}
-        doubt = self._doubt(decided, voters)
-        judgements = {config: _judge(config, decided, voters, doubt) for config in voters}
-        if any(judgement.may_win for judgement in judgements.values()):
-            return judgements
-        return dict.fromkeys(voters, Judgement("unchecked", detail="no majority agrees on every output"))
+    def _vote(self, tensor: Watched, config: Config, result: Result) -> Difference:
+        poll = self._polls[tensor]
+        poll.votes[config] = difference(tensor, result, poll.nominee, self._allowed)
+        if result.exact:
+            poll.elements_written[config] = count_written(tensor, result)
+        return poll.votes[config]
 
-    def _doubt(self, decided: Collection[Watched], voters: Collection[Config]) -> str:
+    def count(self, voters: Collection[Config]) -> Tally:
+        polls = self._polls
+        eligible = set(voters).intersection(*(poll.eligible(voters) for poll in polls.values()))
+        gaps = [poll.votes[c].gap for poll in polls.values() for c in voters if poll.votes[c].fault]
+        shows_nothing = not gaps and all(is_blank(tensor, poll.nominee) for tensor, poll in polls.items())
+        doubt = self._doubt(voters) or ("every launch wrote only zeros or NaNs" if shows_nothing else "")
+        judgements = {config: self._judge(config, voters, doubt, config in eligible) for config in voters}
+        if not eligible:
+            sound = [config for config in voters if not judgements[config].wrong] or voters
+            judgements |= dict.fromkeys(sound, Judgement("unchecked", detail=f"{NO_MAJORITY} every output"))
+        return Tally(
+            judgements,
+            is_unanimous=not gaps and len(eligible) == len(voters),
+            is_blank=shows_nothing,
+            largest_gap=max(gaps, default=0.0),
+        )
+
+    def _doubt(self, voters: Collection[Config]) -> str:
         """Why the vote does not vouch for all of a result, if it does not."""
+        if len(voters) == 1:
+            return "no other configuration runs"
+        layouts = [tensor for tensor, poll in self._polls.items() if poll.is_about_layout(voters)]
         for tensor, poll in self._polls.items():
-            if any(poll.votes[config].other_layout for config in voters):
-                return f"the knobs change the layout of {tensor.name}"
-            if tensor not in decided:
-                return f"no majority agrees on {tensor.name}"
-        return "" if self._polls else "no launch changed a tensor among the arguments"
+            if tensor not in layouts and not poll.is_decided(voters):
+                return f"{NO_MAJORITY} {tensor.name}"
+        if layouts:
+            return f"the knobs change the layout of {layouts[0].name}"
+        return "" if self._polls else "no launch wrote to a tensor among the arguments"
 
-
-def _judge(
-    config: Config, decided: dict[Watched, _Poll], voters: Collection[Config], doubt: str
-) -> Judgement:
-    for tensor, poll in decided.items():
-        vote = poll.votes[config]
-        if vote.error > poll.allowed and not vote.other_layout:
-            detail = (
-                f"{tensor.name} differs from the result of {poll.ayes(voters)} of {len(voters)} "
-                f"configurations by a relative RMS of {vote.error:.2g}; {poll.allowed:.2g} is allowed"
-            )
-            error = vote.error if math.isfinite(vote.error) else None
-            return Judgement("majority", error, detail, wrong=True, may_win=False)
-    votes = [poll.votes[config] for poll in decided.values()]
-    if doubt:
-        return Judgement("unchecked", detail=doubt, may_win=not any(vote.other_layout for vote in votes))
-    return Judgement("majority", max(vote.error for vote in votes))
+    def _judge(self, config: Config, voters: Collection[Config], doubt: str, may_win: bool) -> Judgement:
+        for tensor, poll in self._polls.items():
+            vote = poll.votes[config]
+            if vote.fault and not vote.other_layout and poll.is_decided(voters):
+                detail = (
+                    f"{tensor.name} differs from the result of {len(poll.ayes(voters))} of {len(voters)} "
+                    f"configurations {vote.fault}"
+                )
+                error = vote.error if math.isfinite(vote.error) else None
+                return Judgement("majority", error, detail, wrong=True, may_win=False)
+        if doubt:
+            return Judgement("unchecked", detail=doubt, may_win=may_win)
+        if not may_win:
+            return Judgement("unchecked", detail="it writes other elements than the rest", may_win=False)
+        return Judgement("majority", max(poll.votes[config].error for poll in self._polls.values()))

@@ -1,4 +1,6 @@
+import gc
 import inspect
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tiletune
 from support.cli import tiletune_json
-from support.dropin import latest, statuses, trial_count, winner
+from support.dropin import latest, screened, statuses, winner
 from tiletune.autotune.exchange.document import read_file
 from tiletune.autotune.exchange.writing import Format, export
 from tiletune.autotune.store.store import Store
@@ -108,14 +110,12 @@ def test_an_exported_winner_is_launched_with_no_tuning(x, db, monkeypatch, caplo
     assert ("will not be kept" in caplog.text) == (not imported)
 
 
-def test_a_new_key_dtype_or_configuration_is_tuned_but_a_removed_loser_is_not(x, db):
+def test_a_new_key_or_dtype_is_tuned(x, db):
     counts = []
-    for kernel, data in [(tuned(), x), (tuned(), x[:99]), (tuned(), x.double()), (tuned((32, 64, 128)), x)]:
-        added(kernel, data)
-        counts.append(trial_count(db))
-    assert counts == [6, 12, 18, 24]
-    added(tuned({kernel.best_config.kwargs["BLOCK"], 64, 128}), x)
-    assert trial_count(db) == 24
+    for data in (x, x[:99], x.double(), x):
+        added(tuned(), data)
+        counts.append(screened(db))
+    assert counts == [3, 6, 9, 9]
 
 
 def test_the_command_line_answers_for_it(x):
@@ -165,6 +165,18 @@ def test_hooks_come_in_pairs_and_then_one_reset(x):
     assert calls == ["pre", "post"] * (len(calls) // 2) + ["reset"]
 
 
+@pytest.mark.parametrize("blocks", [(64, 128, 256), (16, 64, 128)], ids=["all fit", "one is unfit"])
+def test_no_tensor_is_kept_alive(blocks, device):
+    configs = [triton.Config({"BLOCK": block}) for block in blocks]
+    kernel = tiletune.triton_autotune(configs, ["x"], restore_value=["out"])(add_into)
+    x, out = torch.ones(N, device=device), torch.ones(N, device=device)
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in (x, out)]
+    kernel[grid](x, out, N)
+    del x, out
+    gc.collect()
+    assert [storage() for storage in storages] == [None, None]
+
+
 def test_heuristics_may_wrap_it(x):
     out = torch.zeros_like(x)
     triton.heuristics({"n": lambda args: args["x"].numel()})(tuned())[grid](x, out=out)
@@ -191,7 +203,8 @@ def test_tensors_behind_descriptors_are_voted_on(device, db):
     x, out = torch.randn(64, 16, device=device), torch.zeros(64, 16, device=device)
     configs = [triton.Config({"ROWS": rows}, pre_hook=set_blocks) for rows in (8, 16, 32)]
     descriptors = [TensorDescriptor.from_tensor(tensor, [8, 16]) for tensor in (x, out)]
-    tiletune.triton_autotune(configs, [])(copy_tiles)[lambda meta: (64 // meta["ROWS"],)](*descriptors)
+    with pytest.warns(RuntimeWarning, match="ROWS=32"):
+        tiletune.triton_autotune(configs, [])(copy_tiles)[lambda meta: (64 // meta["ROWS"],)](*descriptors)
     assert statuses(db, "ROWS") == {8: "ok", 16: "ok", 32: "wrong"}
     assert torch.equal(out, x)
 
@@ -212,13 +225,13 @@ def test_threads_that_meet_at_a_new_key_tune_it_once(x, db):
     kernel = tuned()
     with ThreadPoolExecutor(4) as threads:
         assert all(torch.equal(result, x) for result in threads.map(added, [kernel] * 4, [x] * 4))
-    assert trial_count(db) == 6
+    assert screened(db) == 3
 
 
 @pytest.mark.gpu
 def test_nothing_is_tuned_while_a_graph_is_captured(x, db):
     kernel, out, graph = tuned((16, 64, 128)), torch.zeros_like(x), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with pytest.warns(RuntimeWarning, match="neither tuned nor checked"), torch.cuda.graph(graph):
         kernel[grid](x, out, N)
     graph.replay()
     assert torch.equal(out, x)

@@ -2,12 +2,15 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from support.cli import ROOT, environment
 from support.dropin import latest, statuses
 
 PROGRAM = """
-import json, threading
+import json, sys, threading
 import torch, triton, triton.language as tl
+triton.__version__ = sys.argv[1] or triton.__version__
 import tiletune
 from support import absent_gpu
 
@@ -25,11 +28,12 @@ print(json.dumps(threads))
 """
 
 
-def test_configurations_compile_once_in_threads_and_one_may_fail(tmp_path, db):
+@pytest.mark.parametrize(("release", "thread"), [("", "tiletune-compile"), ("9.0.0", "MainThread")])
+def test_configurations_compile_once_and_in_threads_on_a_tested_triton(release, thread, tmp_path, db):
     (tmp_path / "program.py").write_text(PROGRAM)
     env = environment(TRITON_INTERPRET=None, TRITON_CACHE_DIR=tmp_path / "cache")
     env["PYTHONPATH"] += f":{ROOT / 'tests'}"
-    threads = json.loads(subprocess.check_output([sys.executable, tmp_path / "program.py"], env=env))
-    assert [name.partition("_")[0] for name in threads] == ["tiletune-compile"] * 3
+    threads = json.loads(subprocess.check_output([sys.executable, tmp_path / "program.py", release], env=env))
+    assert [name.partition("_")[0] for name in threads] == [thread] * 3
     assert statuses(db, "BLOCK") == {48: "unfit", 32: "ok", 64: "ok", 128: "ok"}
     assert "power of 2" in latest(db, "BLOCK")[48].detail

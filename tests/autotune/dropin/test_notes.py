@@ -1,13 +1,16 @@
 import dataclasses
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 
 from support.cli import environment
 from tiletune.autotune.dropin.history import PARDON_AFTER, History
 from tiletune.autotune.dropin.notes import Notes, Suspect
-from tiletune.autotune.values.mappings import Config
+from tiletune.autotune.values.evidence import StudyTrials
+from tiletune.autotune.values.mappings import Config, Shape
+from tiletune.autotune.values.records import Device, Environment, Study
 
 A, B = Config(block=1), Config(block=2)
 # Two compiles are under way, and a third has finished, when the main thread does its worst.
@@ -47,22 +50,27 @@ def test_a_signal_picks_the_culprit_out_of_the_compiles_under_way(death, expecte
     assert Notes(tmp_path / "study").take_suspects() == []
 
 
-def later(trials):
-    return History([dataclasses.replace(t, measured_at=t.measured_at - PARDON_AFTER) for t in trials])
+STUDY = Study("k", "v1", Shape(n=1), Device("interpreter", "cpu", 0), Environment("3.8.0", "2.14.1"))
+
+
+def after(trials, delay=timedelta()):
+    earlier = [dataclasses.replace(trial, measured_at=trial.measured_at - delay) for trial in trials]
+    return History(STUDY, [StudyTrials(STUDY, earlier)])
 
 
 def test_a_kill_during_compiles_blames_nothing():
-    assert History([]).blame([Suspect(A, "compile", None)]) == []
+    assert after([]).blame([Suspect(A, "compile", None)]) == []
 
 
 def test_a_death_with_no_known_cause_is_forgiven_after_a_while_but_only_once():
-    history, killed = History([]), [Suspect(A, "launch", None)]
-    first = history.blame(killed)
-    assert history.is_barred(A)
-    assert not later(first).is_barred(A)
-    assert not later(first).covers([A])
-    assert later(later(first).blame(killed)).is_barred(A)
+    killed = [Suspect(A, "launch", None)]
+    first = after([]).blame(killed)
+    assert after(first).objection(A)
+    assert not after(first).fault(A)
+    assert not after(first, PARDON_AFTER).objection(A)
+    assert after(first, PARDON_AFTER).untried([A]) == [A]
+    assert after(after(first, PARDON_AFTER).blame(killed), PARDON_AFTER).fault(A)
 
 
 def test_a_fatal_signal_is_not_forgiven():
-    assert later(History([]).blame([Suspect(A, "launch", "Aborted")])).is_barred(A)
+    assert after(after([]).blame([Suspect(A, "launch", "Aborted")]), PARDON_AFTER).fault(A)

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from support.cli import COMMAND, environment, tiletune, tiletune_json
-from support.dropin import latest, statuses, trial_count
+from support.dropin import latest, screened, statuses
 
 PROGRAM = """
 import ctypes, json, os, sys
@@ -94,7 +94,7 @@ def test_a_child_process_that_chooses_the_interpreter_itself_is_covered(program,
         f"import os, subprocess, sys; os.chdir('/'); subprocess.check_call([sys.executable, '{program}'])"
     )
     tiletune("run", "--db", "other.db", "-c", parent, cwd=tmp_path, TRITON_INTERPRET=None)
-    assert trial_count(tmp_path / "other.db") == 6
+    assert screened(tmp_path / "other.db") == 3
 
 
 def test_arguments_and_the_exit_status_pass_through(tmp_path):
@@ -109,6 +109,40 @@ def test_the_users_own_sitecustomize_still_runs(tmp_path):
     path = f"{tmp_path}:{environment()['PYTHONPATH']}"
     nested = f"import subprocess; subprocess.call({[sys.executable, '-c', 'print(1)']})"
     assert tiletune("run", "-c", nested, PYTHONPATH=path).stdout.split()[-3:].count("mine") == 2
+
+
+@pytest.fixture
+def faulty(program):
+    """One configuration is wrong, and the program would hide that."""
+    call = PROGRAM[PROGRAM.index("kernel[lambda") : PROGRAM.index("assert torch.equal")]
+    source = PROGRAM.replace(call, f"try:\n    {call}except Exception:\n    os._exit(0)\n")
+    program.write_text(source.replace("2 * tl.load", "(2 + (BLOCK == 32)) * tl.load"))
+    return program
+
+
+def test_a_loser_is_a_warning_and_under_strict_a_failure_though_the_vote_is_only_read(faulty):
+    assert "RuntimeWarning: model.double n=200" in tiletune("run", faulty).stderr
+    said = tiletune("run", "--strict", faulty, status=1).stderr
+    assert "BLOCK=32" in said
+    assert "out differs from the result of 2 of 3 configurations" in said
+
+
+def test_strict_passes_a_sound_program(program):
+    assert set(json.loads(tiletune("run", "--strict", program).stdout)["blocks"]) == {32, 64, 128}
+
+
+@pytest.mark.parametrize(("end", "status"), [("sys.exit(7)", 7), ("os.kill(os.getpid(), 9)", 137)])
+def test_strict_keeps_the_programs_own_failure(end, status):
+    tiletune("run", "--strict", "-c", f"import os, sys; {end}", status=status)
+
+
+def test_strict_passes_a_signal_on():
+    code = "import signal, sys; signal.signal(15, lambda *_: sys.exit(9)); print(flush=True); signal.pause()"
+    command = [*COMMAND, "run", "--strict", "-c", code]
+    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as running:
+        running.stdout.readline()
+        running.terminate()
+        assert running.wait() == 9
 
 
 def test_a_missing_script_is_named():

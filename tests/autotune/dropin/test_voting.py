@@ -3,9 +3,10 @@ import torch
 import triton
 import triton.language as tl
 
-import tiletune
-from support.dropin import latest, statuses, winner
+from support.dropin import latest, statuses, tuned, winner
+from tiletune.autotune.dropin import access, compiling, rehearsal
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*is on record as wrong")
 N = 1000
 FAULTS = {
     "a slightly wrong value": 1,
@@ -32,32 +33,30 @@ def double(x, out, n, MODE: tl.constexpr):
         tl.store(out + at, value, at < (n - 8 if MODE == 2 else n))
 
 
-def tuned(kernel, knob, values, **options):
-    """The last value is made out to be the fastest, so that only the vote can keep it from winning."""
-    times = {}
-    configs = [triton.Config({knob: v}, pre_hook=lambda args: times.update(ms=args[knob])) for v in values]
-
-    def do_bench(call, quantiles):
-        call()
-        return [len(values) - values.index(times["ms"])] * 3
-
-    return tiletune.triton_autotune(configs, ["n"], do_bench=do_bench, **options)(kernel)
-
-
 def data(device, dtype=torch.float32):
     return torch.randn(N, generator=torch.Generator().manual_seed(0)).to(device, dtype)
 
 
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
-def test_the_fastest_does_not_win_if_it_differs_from_the_majority(fault, device, db, caplog):
+def test_the_fastest_does_not_win_if_it_differs_from_the_majority(fault, device, db):
     x, out = data(device), torch.zeros(N, device=device)
-    tuned(double, "MODE", [-1, 0, fault])[(4,)](x, out, N)
+    with pytest.warns(RuntimeWarning, match=f"MODE={fault} .* is on record as wrong"):
+        tuned(double, "MODE", [-1, 0, fault])[(4,)](x, out, N)
     assert statuses(db, "MODE") == {-1: "ok", 0: "ok", fault: "wrong"}
     assert (winner(db).config["MODE"], winner(db).check) == (0, "majority")
     assert latest(db, "MODE")[fault].detail.startswith("x differs" if fault == 4 else "out differs")
-    assert f"MODE={fault}" in caplog.text
     assert torch.equal(x, data(device))
     assert torch.equal(out, 2 * x)
+
+
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_the_vote_is_held_on_an_untested_triton_too(fault, device, db, monkeypatch):
+    for module in (access, compiling, rehearsal):
+        monkeypatch.setattr(module, "IS_TESTED_TRITON", False)
+    x = data(device)
+    tuned(double, "MODE", [-1, 0, fault])[(4,)](x, out := 2 * x, N)
+    assert statuses(db, "MODE") == {-1: "ok", 0: "ok", fault: "wrong"}
+    assert torch.equal(out, 2 * data(device))
 
 
 def test_the_first_configuration_is_not_taken_for_the_reference(device, db):
@@ -89,7 +88,9 @@ def test_rounding_in_half_precision_is_no_fault(device, db):
 
 
 def test_without_a_majority_the_record_says_unchecked(device, db):
-    tuned(double, "MODE", [1, 0])[(4,)](data(device), torch.zeros(N, device=device), N)
+    for _ in ("held", "read"):
+        with pytest.warns(RuntimeWarning, match="no majority agrees on out"):
+            tuned(double, "MODE", [1, 0])[(4,)](data(device), torch.zeros(N, device=device), N)
     assert statuses(db, "MODE") == {0: "ok", 1: "ok"}
     assert (winner(db).check, winner(db).detail) == ("unchecked", "no majority agrees on out")
 
@@ -117,8 +118,11 @@ def relu_of_sum(x, out, n, SPLIT: tl.constexpr):
     tl.store(out + at, tl.maximum(a, 0) + tl.maximum(b, 0) if SPLIT == 2 else tl.maximum(a + b, 0), at < n)
 
 
-def test_an_activation_applied_to_each_slice_is_wrong(device, db):
-    tuned(relu_of_sum, "SPLIT", [0, 1, 2])[(1,)](data(device), torch.zeros(500, device=device), 500)
+@pytest.mark.parametrize("masked", [0, -1e9])
+def test_an_activation_applied_to_each_slice_is_wrong(masked, device, db):
+    x = data(device)
+    x[0] = masked
+    tuned(relu_of_sum, "SPLIT", [0, 1, 2])[(1,)](x, torch.zeros(500, device=device), 500)
     assert statuses(db, "SPLIT") == {0: "ok", 1: "ok", 2: "wrong"}
 
 
@@ -134,3 +138,88 @@ def test_integers_must_be_equal_even_inside_a_tuple(device, db):
     tuned(count_on, "STEP", [0, 1, 2])[(1,)]((x, out), 8)
     assert statuses(db, "STEP") == {0: "ok", 1: "ok", 2: "wrong"}
     assert torch.equal(out, x)
+
+
+LONG = 65552
+
+
+@triton.jit
+def copy(x, out, n, SHORT: tl.constexpr, ADD: tl.constexpr):
+    """Right where SHORT is 0 or less."""
+    at = tl.program_id(0) * 16384 + tl.arange(0, 16384)
+    value = tl.load(x + at, at < n)
+    if ADD:
+        value += tl.load(out + at, at < n)
+    tl.store(out + at, value, at < n - (SHORT > 0) * SHORT)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int32, torch.int8])
+@pytest.mark.parametrize("held", [torch.zeros_like, torch.clone], ids=["zeros", "the answer"])
+def test_one_unwritten_element_among_many_is_seen(dtype, held, device, db):
+    x = (torch.arange(LONG, device=device) % 100 + 1).to(dtype)
+    tuned(copy, "SHORT", [-1, 0, 1])[(5,)](x, out := held(x), LONG, ADD=False)
+    assert statuses(db, "SHORT") == {-1: "ok", 0: "ok", 1: "wrong"}
+    assert latest(db, "SHORT")[1].detail.endswith("in 1 element, from index 65,551, which it does not write")
+    assert torch.equal(out, x)
+
+
+def test_one_that_leaves_out_a_zero_is_not_blamed_where_the_caller_zeroed_but_does_not_win(device, db):
+    x = torch.arange(N - 1, -1, -1, device=device)
+    tuned(copy, "SHORT", [-1, 0, 1])[(1,)](x, torch.zeros_like(x), N, ADD=False)
+    assert set(statuses(db, "SHORT").values()) == {"ok"}
+    assert winner(db).config["SHORT"] == 0
+
+
+def test_a_small_step_in_place_that_misses_a_tail_is_seen(device, db):
+    step, weights = torch.full((N,), 2**-14, device=device), torch.ones(N, device=device)
+    tuned(copy, "SHORT", [-1, 0, 8])[(1,)](step, weights, N, ADD=True)
+    assert statuses(db, "SHORT") == {-1: "ok", 0: "ok", 8: "wrong"}
+    assert torch.equal(weights, 1 + step)
+
+
+@triton.jit
+def ones(out, n, ODD: tl.constexpr):
+    at = tl.program_id(0) * 16384 + tl.arange(0, 16384)
+    tl.store(out + at, tl.where(at == ODD, 1.5, 1.0), at < n)
+
+
+def test_one_wrong_element_does_not_hide_in_the_rms_of_many(device, db):
+    tuned(ones, "ODD", [-2, -1, 9])[(5,)](torch.zeros(LONG, device=device, dtype=torch.float16), LONG)
+    assert statuses(db, "ODD") == {-2: "ok", -1: "ok", 9: "wrong"}
+    assert "in 1 element, from index 9, by more than" in latest(db, "ODD")[9].detail
+
+
+@triton.jit
+def total(x, out, n, BLOCK: tl.constexpr):
+    sums = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, 1024, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        sums += tl.load(x + at, at < n, 0.0)
+    tl.store(out, tl.sum(sums))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_sum_that_cancels_to_its_rounding_errors_is_no_fault(device, db):
+    x = data(device) - data(device).mean()
+    tuned(total, "BLOCK", [16, 128, 1024])[(1,)](x, torch.ones(1, device=device), N)
+    assert set(statuses(db, "BLOCK").values()) == {"ok"}
+    assert winner(db).check == "majority"
+
+
+def test_a_vote_on_nothing_but_zeros_vouches_for_nothing(device, db):
+    x = torch.zeros(N, dtype=torch.int32, device=device)
+    tuned(copy, "SHORT", [-1, 0])[(1,)](x, x.clone(), N, ADD=False)
+    assert (winner(db).check, winner(db).detail) == ("unchecked", "every launch wrote only zeros or NaNs")
+
+
+@triton.jit
+def add_through_table(table, n, STEP: tl.constexpr):
+    at = tl.arange(0, 8) + tl.load(table).to(tl.pointer_type(tl.float32))
+    tl.store(at, tl.load(at) + 1 + (STEP == 2))
+
+
+def test_a_tensor_behind_a_table_of_addresses_is_voted_on_and_changed_once(device, db):
+    out = torch.zeros(8, device=device)
+    tuned(add_through_table, "STEP", [0, 1, 2])[(1,)](torch.tensor([out.data_ptr()], device=device), 8)
+    assert statuses(db, "STEP") == {0: "ok", 1: "ok", 2: "wrong"}
+    assert out.tolist() == [1] * 8
