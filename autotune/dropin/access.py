@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import triton
 
-from tiletune.autotune.dropin.arguments import Argument, leaves
+from tiletune.autotune.dropin.arguments import TensorArgument, leaves
 from tiletune.autotune.dropin.options import IS_TESTED_TRITON
 
 # Any other operation that takes a pointer is taken to read and to write through it.
@@ -43,7 +43,7 @@ _FOREIGN_CODE = {"tt.elementwise_inline_asm", "tt.extern_elementwise"}
 
 
 @dataclass
-class Access:
+class MemoryAccess:
     """Arguments by name. `tables` may hold addresses that the kernel writes to.
 
     `needs_address` says that it surely writes to one that it did not work out from a pointer.
@@ -61,7 +61,7 @@ class Access:
         return {label.partition("[")[0] for label in self.read | self.written | self.tables}
 
 
-def compiled_access(kernel: Any) -> Access | None:
+def compiled_access(kernel: Any) -> MemoryAccess | None:
     """None where the IR is missing, unfamiliar, not what runs, or cannot be matched to the arguments."""
     if kernel is None or not IS_TESTED_TRITON:
         return None
@@ -182,7 +182,7 @@ class _Flow:
                 todo += [(source, is_address) for source in self._sources.get(value, ())]
         return origins
 
-    def access(self, names: dict[int, str]) -> Access:
+    def access(self, names: dict[int, str]) -> MemoryAccess:
         """A pointer that goes into a call or a branch counts as used there, so it is not followed further."""
 
         def named(values: Iterable[int]) -> set[str]:
@@ -191,7 +191,7 @@ class _Flow:
         read, written = self._origins(self._read), self._origins(self._written)
         # An address that came out of a call or a branch may be from any argument.
         is_lost = not written.addresses <= self._sources.keys()
-        return Access(
+        return MemoryAccess(
             read=named(names if read.addresses else read.bases),
             written=named(written.bases),
             tables=named(names if is_lost else written.addresses),
@@ -201,11 +201,11 @@ class _Flow:
 
 
 @contextlib.contextmanager
-def interpreted_access(arguments: Sequence[Argument]) -> Iterator[Access]:
+def interpreted_access(arguments: Sequence[TensorArgument]) -> Iterator[MemoryAccess]:
     """Fills up as the interpreter runs. It holds for these values of the arguments alone."""
     from triton._C.libtriton import interpreter as simulated_memory
 
-    access, spans = Access(), [(argument.name, argument.span) for argument in arguments]
+    access, spans = MemoryAccess(), [(argument.name, argument.span) for argument in arguments]
 
     def noting(name: str, pointers_at: int, mask_at: int | None, *uses: set[str]) -> Callable[..., Any]:
         operation = getattr(simulated_memory, name)

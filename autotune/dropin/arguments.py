@@ -25,7 +25,7 @@ _LONGEST_TABLE = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
-class Argument:
+class TensorArgument:
     """A tensor's memory as integers, among which a NaN equals itself.
 
     `bits` is a tensor of its own, so that writes to it are hidden from autograd, as a kernel's are.
@@ -73,7 +73,7 @@ def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def tensors_among(named: Mapping[str, Any]) -> list[Argument]:
+def tensors_among(named: Mapping[str, Any]) -> list[TensorArgument]:
     """Tensor descriptors and `triton.reinterpret` hold theirs as `base`."""
     found = []
     for label, value in (leaf for name, given in named.items() for leaf in leaves(name, given)):
@@ -81,7 +81,7 @@ def tensors_among(named: Mapping[str, Any]) -> list[Argument]:
         while not isinstance(value, torch.Tensor) and getattr(value, "base", None) is not None:
             seen_as, value = getattr(value, "dtype", None), value.base
         if isinstance(value, torch.Tensor) and value.numel():
-            found.append(Argument.of(label, value, seen_as))
+            found.append(TensorArgument.of(label, value, seen_as))
     return found
 
 
@@ -89,30 +89,30 @@ def tensors_among(named: Mapping[str, Any]) -> list[Argument]:
 class Pointees:
     """`missing` counts the addresses in the tables that lie in no tensor that Python holds."""
 
-    tensors: list[Argument]
+    tensors: list[TensorArgument]
     missing: int
 
 
-def pointees(named: Mapping[str, Any], tables: Collection[Argument]) -> Pointees:
+def pointees(named: Mapping[str, Any], tables: Collection[TensorArgument]) -> Pointees:
     """The tensors whose addresses are in `tables`, in integer arguments, or in tables that those point to."""
     listed = {address: name for table in tables for address, name in _addresses_in(table).items()}
     scalars = (leaf for name, value in named.items() for leaf in leaves(name, value))
     wanted = listed | {value: name for name, value in scalars if type(value) is int and value in _ADDRESSES}
     live = _live_tensors() if wanted else []
-    found: list[Argument] = []
+    found: list[TensorArgument] = []
     while wanted:
         addresses, names, wanted = sorted(wanted), wanted, {}
         for extent, tensor in live:
             first = bisect_left(addresses, extent.start)
             inside = addresses[first : bisect_left(addresses, extent.stop)]
             if new := [address for address in inside if not any(address in each.span for each in found)]:
-                found.append(Argument.of(f"the tensor behind {names[new[0]]}", tensor))
+                found.append(TensorArgument.of(f"the tensor behind {names[new[0]]}", tensor))
                 wanted |= _addresses_in(found[-1])
     extents = [each.span for each in found]
     return Pointees(found, sum(not any(address in extent for extent in extents) for address in listed))
 
 
-def _addresses_in(table: Argument) -> dict[int, str]:
+def _addresses_in(table: TensorArgument) -> dict[int, str]:
     if table.dtype not in (torch.int64, torch.uint64) or table.bits.numel() > _LONGEST_TABLE:
         return {}
     values = enumerate(table.bits.reshape(-1).tolist())

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from tiletune.autotune.dropin.arguments import Argument
-from tiletune.autotune.dropin.rehearsal import Result
-from tiletune.autotune.dropin.snapshot import Watched, where_it_fits
+from tiletune.autotune.dropin.arguments import TensorArgument
+from tiletune.autotune.dropin.saved_tensors import SavedTensor, where_it_fits
+from tiletune.autotune.dropin.undoable_launches import TensorResult
 
 # Relative RMS that right configurations may differ by, for the coarsest precision that the kernel works in.
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "tf32": 4e-3, "float16": 4e-3, "bfloat16": 2e-2}
@@ -44,7 +44,7 @@ class Difference:
     other_layout: bool = False
 
 
-def tolerance(arguments: Iterable[Argument], kernels: Iterable[Any]) -> float:
+def tolerance(arguments: Iterable[TensorArgument], kernels: Iterable[Any]) -> float:
     """0 for a kernel of integers only. The compiled `kernels` also show the precisions used inside."""
     names = {str(each.dtype).removeprefix("torch.") for each in arguments if each.dtype.is_floating_point}
     for code in (getattr(kernel, "asm", {}).get("ttir", "") for kernel in kernels):
@@ -62,7 +62,7 @@ class _Piece:
     written: torch.Tensor
 
 
-def _pieces(tensor: Watched, result: Result) -> Iterator[_Piece]:
+def _pieces(tensor: SavedTensor, result: TensorResult) -> Iterator[_Piece]:
     """In pieces, as float64 is large."""
     for start in range(0, len(tensor.before), _CHUNK):
         part, device = slice(start, start + _CHUNK), tensor.bits.device
@@ -72,7 +72,9 @@ def _pieces(tensor: Watched, result: Result) -> Iterator[_Piece]:
         yield _Piece(bits.view(tensor.dtype).double(), before.view(tensor.dtype).double(), changed, written)
 
 
-def _pairs(tensor: Watched, ours: Result, theirs: Result) -> Iterator[tuple[_Piece, _Piece, torch.Tensor]]:
+def _pairs(
+    tensor: SavedTensor, ours: TensorResult, theirs: TensorResult
+) -> Iterator[tuple[_Piece, _Piece, torch.Tensor]]:
     """With the size of each element's difference, which is infinite where only one is a NaN."""
     for a, b in zip(_pieces(tensor, ours), _pieces(tensor, theirs), strict=True):
         is_same = (a.values == b.values) | (a.values.isnan() & b.values.isnan())
@@ -84,7 +86,7 @@ def _finite(values: torch.Tensor, counted: torch.Tensor) -> torch.Tensor:
     return torch.where(counted & values.isfinite(), values.abs(), 0)
 
 
-def difference(tensor: Watched, ours: Result, theirs: Result, allowed: float) -> Difference:
+def difference(tensor: SavedTensor, ours: TensorResult, theirs: TensorResult, allowed: float) -> Difference:
     if _are_equal(ours.bits, theirs.bits) and (
         not (ours.exact and theirs.exact) or _are_equal(ours.rewritten, theirs.rewritten)
     ):
@@ -126,7 +128,7 @@ class _Distance:
     rms: float
 
 
-def _distance(tensor: Watched, ours: Result, theirs: Result, in_both: bool) -> _Distance:
+def _distance(tensor: SavedTensor, ours: TensorResult, theirs: TensorResult, in_both: bool) -> _Distance:
     gap = scale = largest = count = 0.0
     for a, b, gaps in _pairs(tensor, ours, theirs):
         counted = a.written & b.written if in_both else a.written | b.written
@@ -148,11 +150,11 @@ def _described(masks: Iterable[torch.Tensor]) -> str:
     return f"in {count:,} element{'s' * (count > 1)}, from index {first:,}" if count else ""
 
 
-def _unwritten(tensor: Watched, ours: Result, theirs: Result) -> str:
+def _unwritten(tensor: SavedTensor, ours: TensorResult, theirs: TensorResult) -> str:
     """A launch may leave out an element that the caller has filled with its answer, as by `torch.zeros`."""
     is_filled = where_it_fits(lambda before: bool((before == before[0]).all()), tensor.before)
 
-    def only_by(first: Result, second: Result) -> str:
+    def only_by(first: TensorResult, second: TensorResult) -> str:
         return _described(
             a.written & ~b.written & ((gaps > 0) if is_filled else (gaps > 0) | (a.held != 0))
             for a, b, gaps in _pairs(tensor, first, second)
@@ -163,7 +165,7 @@ def _unwritten(tensor: Watched, ours: Result, theirs: Result) -> str:
     return f"{extra}, which only it writes" if (extra := only_by(ours, theirs)) else ""
 
 
-def _outliers(tensor: Watched, ours: Result, theirs: Result, bound: float) -> str:
+def _outliers(tensor: SavedTensor, ours: TensorResult, theirs: TensorResult, bound: float) -> str:
     step = torch.finfo(tensor.dtype).eps
     far = _described(
         gaps > bound + step * _finite(b.values, b.written) for _, b, gaps in _pairs(tensor, ours, theirs)
@@ -171,7 +173,7 @@ def _outliers(tensor: Watched, ours: Result, theirs: Result, bound: float) -> st
     return f"{far}, by more than {bound:.2g}" if far else ""
 
 
-def _not_updated(tensor: Watched, ours: Result, theirs: Result, allowed: float) -> str:
+def _not_updated(tensor: SavedTensor, ours: TensorResult, theirs: TensorResult, allowed: float) -> str:
     """A small step taken in place hides among the values, but not among the other steps."""
     noise = largest_step = 0.0
     in_both = 0
@@ -190,7 +192,7 @@ def _not_updated(tensor: Watched, ours: Result, theirs: Result, allowed: float) 
     return f"{skipped}, which only one of the two updates" if skipped else ""
 
 
-def _is_other_layout(tensor: Watched, ours: Result, theirs: Result, allowed: float) -> bool:
+def _is_other_layout(tensor: SavedTensor, ours: TensorResult, theirs: TensorResult, allowed: float) -> bool:
     """A result for each block fills more or less of its tensor, or deals the same total out differently.
 
     A launch that only leaves some elements out agrees on the rest, and is not excused.
@@ -213,7 +215,7 @@ class _Totals:
     norm: float
 
 
-def _totals(tensor: Watched, result: Result) -> _Totals:
+def _totals(tensor: SavedTensor, result: TensorResult) -> _Totals:
     extent, total, squares = 0, 0.0, 0.0
     for index, piece in enumerate(_pieces(tensor, result)):
         if piece.written.any():
@@ -223,7 +225,7 @@ def _totals(tensor: Watched, result: Result) -> _Totals:
     return _Totals(extent, total, math.sqrt(squares))
 
 
-def count_written(tensor: Watched, result: Result) -> int:
+def count_written(tensor: SavedTensor, result: TensorResult) -> int:
     if result.rewritten is None:
         return where_it_fits(lambda old, new: _count(old != new), tensor.before, result.bits)
     return where_it_fits(
@@ -239,6 +241,6 @@ def _count(mask: torch.Tensor) -> int:
     return int(sum(piece.sum() for piece in mask.split(_CHUNK)))
 
 
-def is_blank(tensor: Watched, result: Result) -> bool:
+def is_blank(tensor: SavedTensor, result: TensorResult) -> bool:
     """Whether it wrote nothing but zeros and NaNs, as a kernel does on dummy data whatever its faults."""
     return not any((piece.written & (piece.values.abs() > 0)).any() for piece in _pieces(tensor, result))

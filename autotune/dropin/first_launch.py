@@ -15,13 +15,13 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from tiletune.autotune.dropin import dispatch, options, strict
+from tiletune.autotune.dropin.best_effort_store import BestEffortStore, log
 from tiletune.autotune.dropin.compiling import compile_all
-from tiletune.autotune.dropin.contest import Contest, SpoiltDevice
-from tiletune.autotune.dropin.history import is_disputed
+from tiletune.autotune.dropin.crash_journal import CrashJournal
+from tiletune.autotune.dropin.in_process_sweep import DeviceFaultError, InProcessSweep
 from tiletune.autotune.dropin.invocation import Invocation
-from tiletune.autotune.dropin.ledger import Ledger, log
-from tiletune.autotune.dropin.notes import Notes
-from tiletune.autotune.dropin.rehearsal import Irreversible
+from tiletune.autotune.dropin.key_evidence import is_disputed
+from tiletune.autotune.dropin.undoable_launches import IrreversibleWriteError
 from tiletune.autotune.values.errors import TiletuneError
 from tiletune.autotune.values.mappings import Config, spell
 from tiletune.autotune.values.records import Status, Trial
@@ -47,57 +47,57 @@ def first_launch(tuner: Any, key: tuple, args: tuple, kwargs: dict[str, Any]) ->
 class _FirstLaunch:
     def __init__(self, call: Invocation, key: tuple) -> None:
         self.call, self.key = call, key
-        self.ledger = Ledger(call)
-        study = self.ledger.study
+        self.store = BestEffortStore(call)
+        study = self.store.study
         self.subject = " ".join([study.kernel, *(f"{name}={spell(v)}" for name, v in study.shape.items())])
-        self.notes = Notes(self.ledger.notes_prefix())
-        self.history = self.ledger.history()
-        self.suspects = self.notes.take_suspects()
-        self._record(self.history.blame(self.suspects))
+        self.journal = CrashJournal(self.store.journal_prefix())
+        self.evidence = self.store.evidence()
+        self.suspects = self.journal.take_suspects()
+        self._record(self.evidence.blame(self.suspects))
 
     def run(self) -> Any:
-        call, history = self.call, self.history
+        call, evidence = self.call, self.evidence
         is_capturing = call.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         can_tune = not is_capturing and not call.kwargs.get("warmup")
         if can_tune and len(call.configs) > 1 and os.environ.get(strict.RETUNE_VARIABLE) == "1":
             return self._tune(list(call.configs))
         configs = self._allowed()
-        winner = history.winner(configs)
+        winner = evidence.winner(configs)
         if not can_tune:
             return self._launch_without_tuning(configs, winner, is_capturing)
         if len(call.configs) == 1:
             return self._settle_on(configs[0], zero=options.ZEROES_FOR_A_SOLE_CONFIGURATION)
-        if winner and history.is_settled(winner, configs):
+        if winner and evidence.is_settled(winner, configs):
             self._report_findings(winner)
             # An argument that is not in the key can make the stored winner unfit for this program.
             with contextlib.suppress(*_UNFIT):
                 return self._settle_on(winner.config)
         elif winner and not is_disputed(winner):
-            return self._tune(configs, winner.config, history.untried(configs))
+            return self._tune(configs, winner.config, evidence.untried(configs))
         return self._tune(configs)
 
     def _allowed(self) -> list[Config]:
         """Only a sure fault stops a program: one that is merely suspected runs if no other can."""
-        history, configs = self.history, self.call.configs
-        sound = [config for config in configs if not history.fault(config)]
+        evidence, configs = self.evidence, self.call.configs
+        sound = [config for config in configs if not evidence.fault(config)]
         if not sound:
-            strict.note(findings := self._findings(None))
+            strict.mark_failed(findings := self._findings(None))
             advice = "If the cause lay outside the kernel and is mended, run with TILETUNE_RETUNE=1."
             raise TiletuneError("\n".join(["no configuration is left to launch:", *findings, advice]))
-        return [config for config in sound if not history.objection(config)] or sound
+        return [config for config in sound if not evidence.objection(config)] or sound
 
     def _launch_without_tuning(self, configs: list[Config], winner: Trial | None, is_capturing: bool) -> Any:
         """A warm-up may have no real tensors. The choice is not remembered, so a later call still tunes."""
         self._report_findings(winner)
         if not is_capturing:
-            compile_all(self.call, [winner.config] if winner else configs, self.notes, self.call.prepare)
+            compile_all(self.call, [winner.config] if winner else configs, self.journal, self.call.prepare)
         elif not winner and len(self.call.configs) > 1:
             self._warn_untuned("its first launch is being captured in a graph. Launch it once before")
         return self._launch_first_that_fits(configs, winner)
 
     def _launch_first_that_fits(self, configs: Sequence[Config], winner: Trial | None) -> Any:
         best = winner.config if winner else None
-        *others, last = sorted(configs, key=lambda config: (config != best, self.history.has_failed(config)))
+        *others, last = sorted(configs, key=lambda config: (config != best, self.evidence.has_failed(config)))
         for config in others:
             with contextlib.suppress(*_UNFIT):
                 return self.call.launch(config)
@@ -115,27 +115,29 @@ class _FirstLaunch:
     ) -> Any:
         start = time.perf_counter()
         suspected = {suspect.config for suspect in self.suspects}
-        accused = {config for config in configs if self.history.fault(config)}
+        accused = {config for config in configs if self.evidence.fault(config)}
         try:
-            with self.notes.kept():
-                trials = Contest(self.call, self.notes, suspected).run(configs, incumbent, added, accused)
-        except SpoiltDevice as spoilt:
-            self._record([spoilt.trial])
-            strict.note(findings := self._findings(None))
+            with self.journal.kept():
+                trials = InProcessSweep(self.call, self.journal, suspected).run(
+                    configs, incumbent, added, accused
+                )
+        except DeviceFaultError as fault:
+            self._record([fault.trial])
+            strict.mark_failed(findings := self._findings(None))
             log.warning("tiletune: %s", "\n".join(findings))
-            raise spoilt.__cause__ or spoilt from None
-        except Irreversible:
+            raise fault.__cause__ or fault from None
+        except IrreversibleWriteError:
             return self._settle_untuned()
         self._record(trials)
-        winner = self.history.winner(configs)
-        assert winner, "a contest ends with a finalist, or raises"
+        winner = self.evidence.winner(configs)
+        assert winner, "a sweep ends with a finalist, or raises"
         self._report_timings(winner.config, trials, time.perf_counter() - start)
         self._report_findings(winner)
         return self._settle_on(winner.config)
 
     def _settle_untuned(self) -> Any:
         configs = self._allowed()
-        self._report_findings(winner := self.history.winner(configs))
+        self._report_findings(winner := self.evidence.winner(configs))
         self._warn_untuned("it writes to an address that is in no tensor, so a trial could not be undone")
         self.call.zero(configs[0])
         kernel = self._launch_first_that_fits(configs, winner)
@@ -146,14 +148,14 @@ class _FirstLaunch:
         warnings.warn(f"{self.subject} is neither tuned nor checked: {reason}", RuntimeWarning, stacklevel=1)
 
     def _record(self, trials: Sequence[Trial]) -> None:
-        self.ledger.record(self.history.add_round(trials))
+        self.store.record(self.evidence.add_round(trials))
         for trial in trials:
             if trial.status is Status.TIMEOUT:
                 log.warning("tiletune: %s: %s is left out: %s", self.subject, trial.config, trial.detail)
 
     def _findings(self, winner: Trial | None) -> list[str]:
         """The same whether the vote was held now or is only read."""
-        faults = filter(None, map(self.history.fault, self.call.configs))
+        faults = filter(None, map(self.evidence.fault, self.call.configs))
         findings = [f"{self.subject}: {t.config} is on record as {t.status}: {t.detail}" for t in faults]
         if winner and is_disputed(winner):
             findings.append(f"{self.subject}: {winner.detail}, so its winner, {winner.config}, may be wrong")

@@ -65,7 +65,7 @@ class Invocation:
         """Applies `reset_to_zero`."""
         self.tuner.pre_hook(self.named | self.configs[config].all_kwargs(), reset_only=True)
 
-    def rehearse(self, config: Config, look: Callable[[], Any] = lambda: None) -> Any:
+    def launch_as_trial(self, config: Config, look: Callable[[], Any] = lambda: None) -> Any:
         """A launch between the tuner's hooks. Gives what `look` sees before the second one acts."""
         theirs = self.configs[config]
         knobs = theirs.all_kwargs()

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from tiletune.autotune.dropin.arguments import Argument
+from tiletune.autotune.dropin.arguments import TensorArgument
 from tiletune.autotune.dropin.invocation import Invocation
 
 MAX_BYTES = 1 << 28
 
 
-def with_stand_ins(call: Invocation, outputs: Collection[Argument]) -> Iterator[Invocation]:
+def with_stand_ins(call: Invocation, outputs: Collection[TensorArgument]) -> Iterator[Invocation]:
     """First with random inputs alone, as the caller may have filled an output. Then with all floats random.
 
     Signs stay, as a kernel may take a logarithm or clamp at zero. So do integers, which may be indices,
@@ -27,7 +27,7 @@ def with_stand_ins(call: Invocation, outputs: Collection[Argument]) -> Iterator[
         yield _replacing(call, floats)
 
 
-def norm_of_inputs(call: Invocation, outputs: Collection[Argument]) -> float:
+def norm_of_inputs(call: Invocation, outputs: Collection[TensorArgument]) -> float:
     """The largest among the tensors that stand-ins replace at first."""
     kept = {_address(output.bits) for output in outputs}
     norms = (t.detach().float().norm().item() for t in _replaceable(call) if _address(t) not in kept)

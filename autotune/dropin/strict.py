@@ -13,7 +13,7 @@ FINDINGS_VARIABLE = "TILETUNE_STRICT_FINDINGS"
 RETUNE_VARIABLE = "TILETUNE_RETUNE"
 
 
-def note(findings: Sequence[str]) -> bool:
+def mark_failed(findings: Sequence[str]) -> bool:
     """Says whether the run is strict, and if so makes sure that it fails."""
     if path := os.environ.get(FINDINGS_VARIABLE):
         with contextlib.suppress(OSError), Path(path).open("a", encoding="utf-8") as file:
@@ -22,7 +22,7 @@ def note(findings: Sequence[str]) -> bool:
 
 
 def report(findings: Sequence[str]) -> None:
-    if findings and note(findings):
+    if findings and mark_failed(findings):
         raise TiletuneError("\n".join(findings))
     for finding in findings:
         warnings.warn(finding, RuntimeWarning, stacklevel=1)

@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from tiletune.autotune.dropin.difference import Difference, count_written, difference, is_blank
-from tiletune.autotune.dropin.rehearsal import Result
-from tiletune.autotune.dropin.snapshot import Watched
+from tiletune.autotune.dropin.saved_tensors import SavedTensor
+from tiletune.autotune.dropin.undoable_launches import TensorResult
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Check
 
@@ -19,7 +19,7 @@ NO_MAJORITY = "no majority agrees on"
 
 
 @dataclass(frozen=True)
-class Judgement:
+class ConfigVerdict:
     """One that is not `wrong` and yet may not win writes another layout, or other elements, than most."""
 
     check: Check
@@ -30,18 +30,18 @@ class Judgement:
 
 
 @dataclass(frozen=True)
-class Tally:
+class VoteOutcome:
     """`largest_gap` is the furthest that a dissenter was from a nominee. A blank vote shows nothing."""
 
-    judgements: dict[Config, Judgement]
+    verdicts: dict[Config, ConfigVerdict]
     is_unanimous: bool
     is_blank: bool
     largest_gap: float
 
 
 @dataclass
-class _Poll:
-    nominee: Result
+class _TensorPoll:
+    nominee: TensorResult
     lead: int
     votes: dict[Config, Difference] = field(default_factory=dict)
     elements_written: dict[Config, int] = field(default_factory=dict)
@@ -68,19 +68,19 @@ class _Poll:
         return [config for config in running if self.elements_written.get(config, usual) == usual]
 
 
-class Ballot:
+class MajorityVote:
     def __init__(self, allowed: float) -> None:
         self._allowed = allowed
-        self._polls: dict[Watched, _Poll] = {}
+        self._polls: dict[SavedTensor, _TensorPoll] = {}
         self._nominations = 0
 
-    def nominate(self, config: Config, results: Mapping[Watched, Result]) -> None:
+    def nominate(self, config: Config, results: Mapping[SavedTensor, TensorResult]) -> None:
         for tensor, result in results.items():
             is_untouched = result.bits is tensor.before and result.rewritten is None
             if is_untouched and tensor not in self._polls:
                 continue
             # Those that came before left a new output as it was, which is a vote too.
-            poll = self._polls.setdefault(tensor, _Poll(Result(tensor.before), self._nominations))
+            poll = self._polls.setdefault(tensor, _TensorPoll(TensorResult(tensor.before), self._nominations))
             if poll.lead == 0:
                 poll.nominee, poll.votes = result, {}
             poll.lead += -1 if self._vote(tensor, config, result).fault else 1
@@ -90,29 +90,29 @@ class Ballot:
         """Whether it has been compared with each tensor's last nominee."""
         return all(config in poll.votes for poll in self._polls.values())
 
-    def vote(self, config: Config, results: Mapping[Watched, Result]) -> None:
+    def vote(self, config: Config, results: Mapping[SavedTensor, TensorResult]) -> None:
         for tensor in self._polls:
             self._vote(tensor, config, results[tensor])
 
-    def _vote(self, tensor: Watched, config: Config, result: Result) -> Difference:
+    def _vote(self, tensor: SavedTensor, config: Config, result: TensorResult) -> Difference:
         poll = self._polls[tensor]
         poll.votes[config] = difference(tensor, result, poll.nominee, self._allowed)
         if result.exact:
             poll.elements_written[config] = count_written(tensor, result)
         return poll.votes[config]
 
-    def count(self, voters: Collection[Config]) -> Tally:
+    def count(self, voters: Collection[Config]) -> VoteOutcome:
         polls = self._polls
         eligible = set(voters).intersection(*(poll.eligible(voters) for poll in polls.values()))
         gaps = [poll.votes[c].gap for poll in polls.values() for c in voters if poll.votes[c].fault]
         shows_nothing = not gaps and all(is_blank(tensor, poll.nominee) for tensor, poll in polls.items())
         doubt = self._doubt(voters) or ("every launch wrote only zeros or NaNs" if shows_nothing else "")
-        judgements = {config: self._judge(config, voters, doubt, config in eligible) for config in voters}
+        verdicts = {config: self._judge(config, voters, doubt, config in eligible) for config in voters}
         if not eligible:
-            sound = [config for config in voters if not judgements[config].wrong] or voters
-            judgements |= dict.fromkeys(sound, Judgement("unchecked", detail=f"{NO_MAJORITY} every output"))
-        return Tally(
-            judgements,
+            sound = [config for config in voters if not verdicts[config].wrong] or voters
+            verdicts |= dict.fromkeys(sound, ConfigVerdict("unchecked", detail=f"{NO_MAJORITY} every output"))
+        return VoteOutcome(
+            verdicts,
             is_unanimous=not gaps and len(eligible) == len(voters),
             is_blank=shows_nothing,
             largest_gap=max(gaps, default=0.0),
@@ -130,7 +130,7 @@ class Ballot:
             return f"the knobs change the layout of {layouts[0].name}"
         return "" if self._polls else "no launch wrote to a tensor among the arguments"
 
-    def _judge(self, config: Config, voters: Collection[Config], doubt: str, may_win: bool) -> Judgement:
+    def _judge(self, config: Config, voters: Collection[Config], doubt: str, may_win: bool) -> ConfigVerdict:
         for tensor, poll in self._polls.items():
             vote = poll.votes[config]
             if vote.fault and not vote.other_layout and poll.is_decided(voters):
@@ -139,9 +139,9 @@ class Ballot:
                     f"configurations {vote.fault}"
                 )
                 error = vote.error if math.isfinite(vote.error) else None
-                return Judgement("majority", error, detail, wrong=True, may_win=False)
+                return ConfigVerdict("majority", error, detail, wrong=True, may_win=False)
         if doubt:
-            return Judgement("unchecked", detail=doubt, may_win=may_win)
+            return ConfigVerdict("unchecked", detail=doubt, may_win=may_win)
         if not may_win:
-            return Judgement("unchecked", detail="it writes other elements than the rest", may_win=False)
-        return Judgement("majority", max(poll.votes[config].error for poll in self._polls.values()))
+            return ConfigVerdict("unchecked", detail="it writes other elements than the rest", may_win=False)
+        return ConfigVerdict("majority", max(poll.votes[config].error for poll in self._polls.values()))

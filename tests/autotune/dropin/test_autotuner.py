@@ -209,15 +209,15 @@ def test_tensors_behind_descriptors_are_voted_on(device, db):
     assert torch.equal(out, x)
 
 
-@pytest.mark.parametrize("source", ["{}/missing/x.db", "{}", "{}/notes.txt", "mysql://localhost/x"])
+@pytest.mark.parametrize("source", ["{}/missing/x.db", "{}", "{}/journal.txt", "mysql://localhost/x"])
 def test_a_database_that_cannot_be_used_costs_one_warning(source, x, tmp_path, monkeypatch, caplog):
-    (tmp_path / "notes.txt").write_text("not a database")
+    (tmp_path / "journal.txt").write_text("not a database")
     monkeypatch.setenv("TILETUNE_DB", source.format(tmp_path))
     kernel = tuned()
     assert torch.equal(added(kernel, x), x)
     assert torch.equal(added(kernel, x[:99]), x[:99])
     assert caplog.text.count("will not be kept") == 1
-    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+    assert [path.name for path in tmp_path.iterdir()] == ["journal.txt"]
 
 
 @pytest.mark.gpu

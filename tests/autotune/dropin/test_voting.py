@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from support.dropin import latest, statuses, tuned, winner
-from tiletune.autotune.dropin import access, compiling, rehearsal
+from tiletune.autotune.dropin import access, compiling, undoable_launches
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is on record as wrong")
 N = 1000
@@ -51,7 +51,7 @@ def test_the_fastest_does_not_win_if_it_differs_from_the_majority(fault, device,
 
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_the_vote_is_held_on_an_untested_triton_too(fault, device, db, monkeypatch):
-    for module in (access, compiling, rehearsal):
+    for module in (access, compiling, undoable_launches):
         monkeypatch.setattr(module, "IS_TESTED_TRITON", False)
     x = data(device)
     tuned(double, "MODE", [-1, 0, fault])[(4,)](x, out := 2 * x, N)

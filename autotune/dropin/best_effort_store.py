@@ -12,8 +12,8 @@ import triton
 
 from tiletune.autotune.declare.runtime import describe, environment
 from tiletune.autotune.declare.version import code_version
-from tiletune.autotune.dropin.history import History
 from tiletune.autotune.dropin.invocation import Invocation
+from tiletune.autotune.dropin.key_evidence import KeyEvidence
 from tiletune.autotune.dropin.naming import DTYPES_FIELD, kernel_name, name_configs, schema_of, shape_of
 from tiletune.autotune.lookup import sources
 from tiletune.autotune.store.location import MissingStoreError, default_path, is_export, locate
@@ -47,7 +47,7 @@ def _exported(source: str, is_service: bool) -> dict[str, list[StudyTrials]]:
     return studies
 
 
-class Ledger:
+class BestEffortStore:
     """One study's trials."""
 
     def __init__(self, call: Invocation) -> None:
@@ -64,13 +64,13 @@ class Ledger:
             environment(),
         )
 
-    def history(self) -> History:
+    def evidence(self) -> KeyEvidence:
         """The database is read as well as a service, as it holds what the service has not been given."""
         served: list[StudyTrials] = []
         if (url := os.environ.get("TILETUNE_URL")) and url not in _unreadable:
             with self._forgiving(_unreadable, url, "Its winners are not used"):
                 served = self._among(url, is_service=True)
-        return History(self.study, [*self._own(), *served])
+        return KeyEvidence(self.study, [*self._own(), *served])
 
     def _own(self) -> list[StudyTrials]:
         source, study = self._source, self.study
@@ -94,8 +94,8 @@ class Ledger:
                 self._introduce(store)
                 store.record(self.study, trials)
 
-    def notes_prefix(self) -> Path | None:
-        """Beside a SQLite file, the notes outlive a container just as the file does."""
+    def journal_prefix(self) -> Path | None:
+        """Beside a SQLite file, the crash journal outlives a container just as the file does."""
         with contextlib.suppress(TiletuneError, OSError):
             location = locate(self._source)
             home = location.path or default_path()

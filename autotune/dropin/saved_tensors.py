@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tiletune.autotune.dropin.arguments import Argument, leaves, span
+from tiletune.autotune.dropin.arguments import TensorArgument, leaves, span
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ def where_it_fits(operation: Callable[..., T], *tensors: torch.Tensor) -> T:
 
 
 @dataclass(frozen=True, eq=False)
-class Watched(Argument):
+class SavedTensor(TensorArgument):
     """`before` is a flat copy of the bits."""
 
     before: torch.Tensor
@@ -45,18 +45,18 @@ class Watched(Argument):
         return where_it_fits(lambda old, new: (old != ~new).reshape(-1), before, self.bits)
 
 
-class Snapshot:
+class SavedTensors:
     """Holds copies of those `arguments` that it is told to watch."""
 
-    def __init__(self, arguments: Sequence[Argument]) -> None:
+    def __init__(self, arguments: Sequence[TensorArgument]) -> None:
         self.arguments = list(arguments)
-        self.watched: dict[Argument, Watched] = {}
-        self._changed: list[Watched] = []
+        self.watched: dict[TensorArgument, SavedTensor] = {}
+        self._changed: list[SavedTensor] = []
 
-    def watch(self, arguments: Iterable[Argument]) -> None:
+    def watch(self, arguments: Iterable[TensorArgument]) -> None:
         for new in arguments:
             if new not in self.watched:
-                self.watched[new] = Watched(new.name, new.dtype, new.bits, _copy(new.bits))
+                self.watched[new] = SavedTensor(new.name, new.dtype, new.bits, _copy(new.bits))
 
     def watching_torch(self) -> TorchDispatchMode:
         """Inside this, an argument is watched from the moment that torch is about to write to it."""

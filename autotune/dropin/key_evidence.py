@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 
-from tiletune.autotune.dropin.notes import Suspect
+from tiletune.autotune.dropin.crash_journal import Suspect
 from tiletune.autotune.dropin.voting import NO_MAJORITY
 from tiletune.autotune.values.evidence import StudyTrials, fold, is_fault, qualifies
 from tiletune.autotune.values.mappings import Config
@@ -16,7 +16,7 @@ UNEXPLAINED = "the process ended while this configuration was running"
 PARDON_AFTER = timedelta(days=1)
 
 
-class History:
+class KeyEvidence:
     """The studies are one shape's, on one device. `study` is the one that this process adds to."""
 
     def __init__(self, study: Study, studies: Iterable[StudyTrials]) -> None:
@@ -94,7 +94,7 @@ class History:
         return [config for config in configs if config not in self._latest or self._unexplained_death(config)]
 
     def is_settled(self, winner: Trial, configs: Collection[Config]) -> bool:
-        """Whether another contest among `configs` would say nothing new."""
+        """Whether another sweep among `configs` would say nothing new."""
         screened = [trial for trial in self._trials if trial.phase is Phase.SCREEN and trial.ok]
         if all(trial.config != winner.config for trial in screened):
             return True  # an export of winners leaves behind the trials that they beat

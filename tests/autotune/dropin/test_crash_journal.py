@@ -6,8 +6,8 @@ from datetime import timedelta
 import pytest
 
 from support.cli import environment
-from tiletune.autotune.dropin.history import PARDON_AFTER, History
-from tiletune.autotune.dropin.notes import Notes, Suspect
+from tiletune.autotune.dropin.crash_journal import CrashJournal, Suspect
+from tiletune.autotune.dropin.key_evidence import PARDON_AFTER, KeyEvidence
 from tiletune.autotune.values.evidence import StudyTrials
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device, Environment, Study
@@ -16,20 +16,20 @@ A, B = Config(block=1), Config(block=2)
 # Two compiles are under way, and a third has finished, when the main thread does its worst.
 PROGRAM = """
 import os, pathlib, sys, threading
-from tiletune.autotune.dropin.notes import Notes
+from tiletune.autotune.dropin.crash_journal import CrashJournal
 
-notes, started = Notes(pathlib.Path(sys.argv[1])), threading.Event()
+journal, started = CrashJournal(pathlib.Path(sys.argv[1])), threading.Event()
 
 def slow():
-    with notes.about("compile", {"block": 1}):
+    with journal.about("compile", {"block": 1}):
         started.set()
         threading.Event().wait()
 
-with notes.kept():
-    with notes.about("compile", {"block": 3}):
+with journal.kept():
+    with journal.about("compile", {"block": 3}):
         threading.Thread(target=slow).start()
     started.wait()
-    with notes.about("compile", {"block": 2}):
+    with journal.about("compile", {"block": 2}):
         exec(sys.argv[2])
 """
 
@@ -45,9 +45,9 @@ def test_a_signal_picks_the_culprit_out_of_the_compiles_under_way(death, expecte
     subprocess.run(
         [sys.executable, "-c", PROGRAM, tmp_path / "study", death], env=environment(), cwd=tmp_path
     )
-    assert Notes(tmp_path / "other").take_suspects() == []
-    assert set(Notes(tmp_path / "study").take_suspects()) == expected
-    assert Notes(tmp_path / "study").take_suspects() == []
+    assert CrashJournal(tmp_path / "other").take_suspects() == []
+    assert set(CrashJournal(tmp_path / "study").take_suspects()) == expected
+    assert CrashJournal(tmp_path / "study").take_suspects() == []
 
 
 STUDY = Study("k", "v1", Shape(n=1), Device("interpreter", "cpu", 0), Environment("3.8.0", "2.14.1"))
@@ -55,7 +55,7 @@ STUDY = Study("k", "v1", Shape(n=1), Device("interpreter", "cpu", 0), Environmen
 
 def after(trials, delay=timedelta()):
     earlier = [dataclasses.replace(trial, measured_at=trial.measured_at - delay) for trial in trials]
-    return History(STUDY, [StudyTrials(STUDY, earlier)])
+    return KeyEvidence(STUDY, [StudyTrials(STUDY, earlier)])
 
 
 def test_a_kill_during_compiles_blames_nothing():

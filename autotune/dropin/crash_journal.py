@@ -1,6 +1,6 @@
 """What a process compiles and launches, written down first, so that the next can tell what killed it.
 
-A note is a file of JSON lines. Its writer holds a lock, which the system lifts however the process ends.
+A journal is a file of JSON lines. Its writer holds a lock, which the system lifts however the process ends.
 Python's fault handler adds which thread a fatal signal arose in.
 """
 
@@ -33,15 +33,15 @@ class Suspect:
     signal: str | None
 
 
-class Notes:
-    """Where notes cannot be written, work goes on without them."""
+class CrashJournal:
+    """Where it cannot be written, work goes on without them."""
 
     def __init__(self, prefix: Path | None) -> None:
         self._prefix = prefix
         self._file: int | None = None
 
     def take_suspects(self) -> list[Suspect]:
-        """Reads and removes the notes of dead processes."""
+        """Reads and removes the journals of dead processes."""
         suspects = []
         with contextlib.suppress(OSError):
             for path in self._prefix.parent.glob(f"{self._prefix.name}.*.note") if self._prefix else ():

@@ -11,7 +11,7 @@ from triton.runtime.autotuner import Autotuner
 
 from tiletune.autotune.dropin import options
 from tiletune.autotune.dropin.invocation import Invocation
-from tiletune.autotune.dropin.snapshot import Snapshot
+from tiletune.autotune.dropin.saved_tensors import SavedTensors
 from tiletune.autotune.measure.timing import Runner, Stopwatch
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Timing
@@ -28,11 +28,11 @@ class _EventStopwatch(Stopwatch):
         pass
 
 
-class Clock:
+class InProcessTimer:
     """A kernel that has its own `do_bench`, or a subclass's `_bench`, is timed by that."""
 
-    def __init__(self, call: Invocation, snapshot: Snapshot) -> None:
-        self._call, self._snapshot = call, snapshot
+    def __init__(self, call: Invocation, saved: SavedTensors) -> None:
+        self._call, self._saved = call, saved
         tuner = call.tuner
         is_overridden = getattr(type(tuner), "_bench", None) is not getattr(Autotuner, "_bench", None)
         is_theirs = is_overridden or getattr(tuner, "_do_bench", None) is not None
@@ -53,24 +53,24 @@ class Clock:
 
     def _runner(self, config: Config) -> Runner:
         call, on_gpu = self._call, self._call.device.type == "cuda"
-        # The snapshot does the work of `restore_value`, and untimed. The author's own hooks may do more.
+        # The saved tensors do the work of `restore_value`, and untimed. The author's own hooks may do more.
         has_hooks = options.has_own_hooks(call.tuner)
 
         def reset() -> None:
-            self._snapshot.undo_known_changes()
+            self._saved.undo_known_changes()
             if not has_hooks:
                 call.zero(config)
             if on_gpu:
                 torch.cuda._sleep(_HEAD_START_CYCLES)
 
         reset()
-        launch = call.rehearse if has_hooks else call.launch
+        launch = call.launch_as_trial if has_hooks else call.launch
         return Runner(lambda: launch(config), reset, "events" if on_gpu else "clock")
 
     def _their_timing(self, config: Config) -> Timing:
         call = self._call
         call.tuner.nargs = call.positional
-        with options.default_hooks(call.tuner, self._snapshot.undo_known_changes):
+        with options.default_hooks(call.tuner, self._saved.undo_known_changes):
             result: Any = call.tuner._bench(*call.args, config=call.configs[config], **call.kwargs)
         ms = float(result[0] if isinstance(result, Sequence) else result)
         if not math.isfinite(ms):

@@ -11,7 +11,7 @@ import triton.language as tl
 import tiletune
 from support.dropin import screened, statuses, tuned, winner
 from support.servers import Service
-from tiletune.autotune.dropin import ledger
+from tiletune.autotune.dropin import best_effort_store
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is on record as wrong")
 WRONG, UNFIT = 100, 200
@@ -38,8 +38,8 @@ def start(device):
 
 
 def upgrade(monkeypatch):
-    newer = dataclasses.replace(ledger.environment(), torch="9.0")
-    monkeypatch.setattr(ledger, "environment", lambda: newer)
+    newer = dataclasses.replace(best_effort_store.environment(), torch="9.0")
+    monkeypatch.setattr(best_effort_store, "environment", lambda: newer)
 
 
 @pytest.mark.parametrize(("ids", "fastest"), [([0, 1, 2, 3], 3), ([3, 0, 1, 2], 2)])
@@ -98,7 +98,7 @@ def test_a_loser_is_refused_where_pruning_leaves_no_other(start):
 def test_a_failure_of_another_version_withdraws_nothing(start, monkeypatch):
     start([0, 1, WRONG], factor=2)
     with monkeypatch.context() as branch:
-        branch.setattr(ledger, "code_version", lambda *_: "a branch")
+        branch.setattr(best_effort_store, "code_version", lambda *_: "a branch")
         assert start([0, 1, WRONG])[-1] == 1
     assert start([0, 1, WRONG], factor=2) == [WRONG]
 
