@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import threading
 import time
 import warnings
@@ -14,13 +13,14 @@ import triton
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from tiletune.autotune.dropin import dispatch, options, strict
+from tiletune.autotune.dropin import dispatch, options, reporting
 from tiletune.autotune.dropin.best_effort_store import BestEffortStore, log
 from tiletune.autotune.dropin.compiling import compile_all
 from tiletune.autotune.dropin.crash_journal import CrashJournal
 from tiletune.autotune.dropin.in_process_sweep import DeviceFaultError, InProcessSweep
 from tiletune.autotune.dropin.invocation import Invocation
 from tiletune.autotune.dropin.key_evidence import is_disputed
+from tiletune.autotune.dropin.reporting import Heading
 from tiletune.autotune.dropin.undoable_launches import IrreversibleWriteError
 from tiletune.autotune.values.errors import TiletuneError
 from tiletune.autotune.values.mappings import Config, spell
@@ -53,20 +53,24 @@ class _FirstLaunch:
         self.journal = CrashJournal(self.store.journal_prefix())
         self.evidence = self.store.evidence()
         self.suspects = self.journal.take_suspects()
+        self.new_trials: dict[Config, Trial] = {}
         self._record(self.evidence.blame(self.suspects))
 
     def run(self) -> Any:
         call, evidence = self.call, self.evidence
         is_capturing = call.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         can_tune = not is_capturing and not call.kwargs.get("warmup")
-        if can_tune and len(call.configs) > 1 and os.environ.get(strict.RETUNE_VARIABLE) == "1":
-            return self._tune(list(call.configs))
-        configs = self._allowed()
+        is_retuning = can_tune and len(call.configs) > 1 and reporting.is_on(reporting.RETUNE_VARIABLE)
+        configs = list(call.configs) if is_retuning else self._allowed()
         winner = evidence.winner(configs)
         if not can_tune:
             return self._launch_without_tuning(configs, winner, is_capturing)
         if len(call.configs) == 1:
             return self._settle_on(configs[0], zero=options.ZEROES_FOR_A_SOLE_CONFIGURATION)
+        if reporting.is_on(reporting.VALIDATE_VARIABLE) and (stored := evidence.closest_winner(configs)):
+            return self._validate(stored.config, configs)
+        if is_retuning:
+            return self._tune(configs)
         if winner and evidence.is_settled(winner, configs):
             self._report_findings(winner)
             # An argument that is not in the key can make the stored winner unfit for this program.
@@ -81,7 +85,7 @@ class _FirstLaunch:
         evidence, configs = self.evidence, self.call.configs
         sound = [config for config in configs if not evidence.fault(config)]
         if not sound:
-            strict.mark_failed(findings := self._findings(None))
+            reporting.fail_if_strict(findings := self._findings(None))
             advice = "If the cause lay outside the kernel and is mended, run with TILETUNE_RETUNE=1."
             raise TiletuneError("\n".join(["no configuration is left to launch:", *findings, advice]))
         return [config for config in sound if not evidence.objection(config)] or sound
@@ -123,7 +127,7 @@ class _FirstLaunch:
                 )
         except DeviceFaultError as fault:
             self._record([fault.trial])
-            strict.mark_failed(findings := self._findings(None))
+            reporting.fail_if_strict(findings := self._findings(None))
             log.warning("tiletune: %s", "\n".join(findings))
             raise fault.__cause__ or fault from None
         except IrreversibleWriteError:
@@ -134,6 +138,25 @@ class _FirstLaunch:
         self._report_timings(winner.config, trials, time.perf_counter() - start)
         self._report_findings(winner)
         return self._settle_on(winner.config)
+
+    def _validate(self, stored: Config, configs: Sequence[Config]) -> Any:
+        """The program goes on with the new vote's winner, whatever becomes of the stored one."""
+        ending = "no vote could be held"
+        try:
+            return self._tune(configs, stored)
+        except Exception as error:
+            ending += f": {type(error).__name__}: {error}"
+            raise
+        finally:
+            trial = self.new_trials.get(stored)
+            if trial is None or not trial.ok or is_disputed(trial):
+                heading = Heading.BROKEN
+                reason = ending if trial is None else trial.detail
+            elif trial.check == "unchecked":
+                heading, reason = Heading.UNCHECKED, trial.detail
+            else:
+                heading, reason = Heading.HELD, "a majority agrees"
+            reporting.tell_command(heading, f"{self.subject}: {stored}: {reason}")
 
     def _settle_untuned(self) -> Any:
         configs = self._allowed()
@@ -149,6 +172,7 @@ class _FirstLaunch:
 
     def _record(self, trials: Sequence[Trial]) -> None:
         self.store.record(self.evidence.add_round(trials))
+        self.new_trials |= {trial.config: trial for trial in trials}
         for trial in trials:
             if trial.status is Status.TIMEOUT:
                 log.warning("tiletune: %s: %s is left out: %s", self.subject, trial.config, trial.detail)
@@ -162,7 +186,7 @@ class _FirstLaunch:
         return findings
 
     def _report_findings(self, winner: Trial | None) -> None:
-        strict.report(self._findings(winner))
+        reporting.warn_or_raise(self._findings(winner))
 
     def _report_timings(self, winner: Config, trials: Sequence[Trial], seconds: float) -> None:
         """Through the attributes and settings that Triton's own tuner reports by."""

@@ -54,6 +54,7 @@ class Invocation:
 
     def prepare(self, config: Config) -> None:
         """Runs the configuration's hook, which may set a descriptor's block shape for the compile."""
+        self.tuner.nargs = self.positional
         if hook := self.configs[config].pre_hook:
             hook(self.named | self.configs[config].all_kwargs())
 

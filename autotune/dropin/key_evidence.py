@@ -89,6 +89,16 @@ class KeyEvidence:
         """Of this version of the kernel, in this environment."""
         return next((winner.trial for winner in self._winners(configs) if winner.study == self._study), None)
 
+    def closest_winner(self, configs: Collection[Config]) -> Trial | None:
+        """Failing `winner`, the one from before an upgrade, and failing that from before an edit."""
+        ours = self._study
+        closest = min(
+            self._winners(configs),
+            key=lambda winner: (winner.study != ours, winner.study.version != ours.version),
+            default=None,
+        )
+        return closest.trial if closest else None
+
     def untried(self, configs: Iterable[Config]) -> list[Config]:
         """Or owed another try."""
         return [config for config in configs if config not in self._latest or self._unexplained_death(config)]

@@ -1,6 +1,7 @@
 """What a later process makes of the stored trials."""
 
 import dataclasses
+import re
 import socket
 
 import pytest
@@ -11,7 +12,7 @@ import triton.language as tl
 import tiletune
 from support.dropin import screened, statuses, tuned, winner
 from support.servers import Service
-from tiletune.autotune.dropin import best_effort_store
+from tiletune.autotune.dropin import best_effort_store, reporting
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is on record as wrong")
 WRONG, UNFIT = 100, 200
@@ -111,6 +112,48 @@ def test_retuning_clears_the_record_of_one_that_now_passes(start, monkeypatch, r
         assert WRONG in start([WRONG, 0, 1], factor=2)
     assert start([WRONG, 0, 1], factor=2) == [1]
     assert not [warning for warning in recwarn if "on record" in str(warning.message)]
+
+
+@pytest.fixture
+def report(tmp_path, monkeypatch):
+    """Makes the next start a validation. Gives the file that `run --validate` would read."""
+
+    def report():
+        monkeypatch.setenv(reporting.VALIDATE_VARIABLE, "1")
+        monkeypatch.setenv(reporting.REPORT_VARIABLE, str(tmp_path / "report"))
+        return tmp_path / "report"
+
+    return report
+
+
+@pytest.mark.parametrize("is_upgraded", [False, True])
+def test_validation_withdraws_a_winner_that_is_now_outvoted(is_upgraded, start, report, monkeypatch):
+    start([0, 1, WRONG], factor=2)
+    with monkeypatch.context() as validation:
+        file = report()
+        if is_upgraded:
+            upgrade(validation)
+        assert start([0, 1, WRONG])[-1] == 1
+    assert re.fullmatch(r"broken: .* ID=100 .*: out differs from the result of 2 of 3 .*\n", file.read_text())
+    monkeypatch.delenv(reporting.VALIDATE_VARIABLE)
+    assert WRONG not in start([0, 1, WRONG])
+
+
+@pytest.mark.filterwarnings("ignore:.*no majority")
+def test_validation_fails_for_as_long_as_no_majority_agrees(start, report):
+    start([WRONG, 0], factor=2)
+    file = report()
+    for factor in (3, 3, 2):
+        start([WRONG, 0], factor)
+    assert [line.partition(":")[0] for line in file.read_text().splitlines()] == ["broken", "broken", "held"]
+
+
+def test_validation_fails_where_nothing_runs_any_more(start, report):
+    start([0, 1])
+    file = report()
+    with pytest.raises(ZeroDivisionError):
+        start([0, 1], pre_hook=lambda *args, **kwargs: 1 / 0)
+    assert re.match(r"broken: .*no vote could be held: ZeroDivisionError", file.read_text())
 
 
 def test_a_services_winner_is_launched_and_its_loser_is_not(start, db, monkeypatch):

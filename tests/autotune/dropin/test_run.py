@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from support.cli import COMMAND, environment, tiletune, tiletune_json
-from support.dropin import latest, screened, statuses
+from support.dropin import latest, screened, statuses, winner
 
 PROGRAM = """
 import ctypes, json, os, sys
@@ -125,6 +125,22 @@ def test_a_loser_is_a_warning_and_under_strict_a_failure_though_the_vote_is_only
     said = tiletune("run", "--strict", faulty, status=1).stderr
     assert "BLOCK=32" in said
     assert "out differs from the result of 2 of 3 configurations" in said
+
+
+def test_validation_fails_until_there_is_a_winner_and_it_holds(program):
+    assert "reached no stored winner" in tiletune("run", "--validate", program, status=1).stderr
+    done = tiletune("run", "--validate", program)
+    assert set(json.loads(done.stdout)["blocks"]) == {32, 64, 128}
+    assert "held: model.double n=200" in done.stderr
+
+
+def test_validation_fails_for_a_winner_that_an_edit_broke_though_the_program_gets_right_results(program, db):
+    seen(program)
+    block = winner(db).config["BLOCK"]
+    program.write_text(PROGRAM.replace("2 * tl.load", f"(2 + (BLOCK == {block})) * tl.load"))
+    done = tiletune("run", "--validate", program, status=1)
+    assert f"broken: model.double n=200 dtypes=f32,f32: BLOCK={block} " in done.stderr
+    assert json.loads(done.stdout)["blocks"][-1] != block
 
 
 def test_strict_passes_a_sound_program(program):

@@ -146,7 +146,7 @@ LONG = 65552
 @triton.jit
 def copy(x, out, n, SHORT: tl.constexpr, ADD: tl.constexpr):
     """Right where SHORT is 0 or less."""
-    at = tl.program_id(0) * 16384 + tl.arange(0, 16384)
+    at = tl.program_id(0) * 2048 + tl.arange(0, 2048)
     value = tl.load(x + at, at < n)
     if ADD:
         value += tl.load(out + at, at < n)
@@ -157,7 +157,7 @@ def copy(x, out, n, SHORT: tl.constexpr, ADD: tl.constexpr):
 @pytest.mark.parametrize("held", [torch.zeros_like, torch.clone], ids=["zeros", "the answer"])
 def test_one_unwritten_element_among_many_is_seen(dtype, held, device, db):
     x = (torch.arange(LONG, device=device) % 100 + 1).to(dtype)
-    tuned(copy, "SHORT", [-1, 0, 1])[(5,)](x, out := held(x), LONG, ADD=False)
+    tuned(copy, "SHORT", [-1, 0, 1])[(33,)](x, out := held(x), LONG, ADD=False)
     assert statuses(db, "SHORT") == {-1: "ok", 0: "ok", 1: "wrong"}
     assert latest(db, "SHORT")[1].detail.endswith("in 1 element, from index 65,551, which it does not write")
     assert torch.equal(out, x)
@@ -179,12 +179,12 @@ def test_a_small_step_in_place_that_misses_a_tail_is_seen(device, db):
 
 @triton.jit
 def ones(out, n, ODD: tl.constexpr):
-    at = tl.program_id(0) * 16384 + tl.arange(0, 16384)
+    at = tl.program_id(0) * 2048 + tl.arange(0, 2048)
     tl.store(out + at, tl.where(at == ODD, 1.5, 1.0), at < n)
 
 
 def test_one_wrong_element_does_not_hide_in_the_rms_of_many(device, db):
-    tuned(ones, "ODD", [-2, -1, 9])[(5,)](torch.zeros(LONG, device=device, dtype=torch.float16), LONG)
+    tuned(ones, "ODD", [-2, -1, 9])[(33,)](torch.zeros(LONG, device=device, dtype=torch.float16), LONG)
     assert statuses(db, "ODD") == {-2: "ok", -1: "ok", 9: "wrong"}
     assert "in 1 element, from index 9, by more than" in latest(db, "ODD")[9].detail
 
@@ -198,7 +198,7 @@ def total(x, out, n, BLOCK: tl.constexpr):
     tl.store(out, tl.sum(sums))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:.*(majority|on record)")
 def test_a_sum_that_cancels_to_its_rounding_errors_is_no_fault(device, db):
     x = data(device) - data(device).mean()
     tuned(total, "BLOCK", [16, 128, 1024])[(1,)](x, torch.ones(1, device=device), N)
