@@ -15,8 +15,8 @@ from collections.abc import Callable, Sequence
 
 from tiletune.autotune.lookup.index import Index, distance
 from tiletune.autotune.lookup.library import Library
-from tiletune.autotune.store.stored import Standing
 from tiletune.autotune.values.catalog import builtin_schemas
+from tiletune.autotune.values.evidence import ShapeEvidence
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device, Environment, Phase, Status, Study, Trial, Winner
 
@@ -31,16 +31,16 @@ def draw(count: int, rng: random.Random) -> list[Shape]:
 
 
 def library_of(shapes: Sequence[Shape]) -> Library:
-    def standing(shape: Shape) -> Standing:
+    def evidence(shape: Shape) -> ShapeEvidence:
         study = Study(SCHEMA.name, "made-up", shape, DEVICE, ENVIRONMENT)
-        return Standing(
+        return ShapeEvidence(
             SCHEMA.name, DEVICE, shape, (Winner(study, Trial(CONFIG, Status.OK, Phase.FINAL, 1)),)
         )
 
     index = Index()
-    index.update({}, [], map(standing, shapes))
+    index.update({}, [], map(evidence, shapes))
     library = Library(index=index)
-    library.answer(SCHEMA.name, shapes[0])  # arranges the index
+    library.find(SCHEMA.name, shapes[0])  # arranges the index
     return library
 
 
@@ -53,7 +53,7 @@ def each_us(ask: Callable[[Shape], object], shapes: Sequence[Shape]) -> float:
 
 def one_round(library: Library, tuned: Sequence[Shape], rng: random.Random) -> dict[str, float]:
     def ask(shape: Shape) -> object:
-        return library.answer(SCHEMA.name, shape)
+        return library.find(SCHEMA.name, shape)
 
     return {
         "exact": each_us(ask, rng.sample(tuned, QUERIES)),

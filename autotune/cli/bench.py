@@ -1,5 +1,6 @@
 """`tiletune bench`"""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from tiletune.autotune.lookup.library import Library
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.bench import Benchmark, bench
 from tiletune.autotune.sweep.station import Request
-from tiletune.autotune.sweep.validate import load_as_stored
+from tiletune.autotune.sweep.subjects import load_as_stored, winners_to_check
 from tiletune.autotune.values.errors import InputError, KernelError
 from tiletune.autotune.workers.rig import Rig
 
@@ -50,11 +51,11 @@ def command(
 
 def _tuned_here(store: Store, rig: Rig) -> list[Request]:
     """A kernel that can no longer be loaded is left out, with a notice."""
-    library, requests = Library(store), {}
-    for winner in (winner for device in rig.devices for winner in library.served(device, rig.environment)):
+    load, requests = functools.partial(load_as_stored, store, rig), {}
+    for winner in (w for w in winners_to_check(Library(store), rig, load) if w.study.device in rig.devices):
         study = winner.study
         try:
-            kernel = load_as_stored(store, rig, study.kernel)
+            kernel = load(study.kernel)
             request = Request(kernel, kernel.schema.parse(study.shape), winner.workload.name)
             requests[study.kernel, study.shape] = request
         except (InputError, KernelError) as error:

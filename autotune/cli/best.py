@@ -10,7 +10,8 @@ from tiletune.autotune.cli.options import AsJson, Fields, Kernel, pairs
 from tiletune.autotune.cli.output import brief, in_order, notice, print_json, print_line
 from tiletune.autotune.lookup import machine, sources
 from tiletune.autotune.lookup.library import Library
-from tiletune.autotune.lookup.targets import is_elsewhere, stored_name
+from tiletune.autotune.lookup.matching import Finding
+from tiletune.autotune.lookup.targets import is_elsewhere, stored_name, version_at
 from tiletune.autotune.values.answer import Answer
 from tiletune.autotune.values.catalog import installed_targets
 from tiletune.autotune.values.errors import InputError, unknown
@@ -31,6 +32,9 @@ def command(
         str | None, typer.Option(help="A device's name. The default is this machine's.")
     ] = None,
     triton: Annotated[str | None, typer.Option(help="The Triton version to judge staleness by.")] = None,
+    kernel_version: Annotated[
+        str | None, typer.Option(help="The kernel's version. The default is the one that was last run.")
+    ] = None,
     db: Annotated[
         str | None,
         typer.Option(
@@ -48,18 +52,23 @@ def command(
         library = Library()
     device = device or machine.device_name()
     name = _name(kernel, library)
-    answer = library.answer(name, raw, device, triton) if name else None
-    if name is None or answer is None:
-        _explain_absence(library, name, [kernel, *(fields or ())], device)
+    version = kernel_version or version_at(kernel, library.versions(name or ""))
+    finding = library.find(name, raw, device, triton, version) if name else Finding()
+    if name is None or (answer := finding.answer) is None:
+        if finding.absence:
+            notice(finding.absence)
+        else:
+            _explain_absence(library, name, [kernel, *(fields or ())], device)
         if as_json:
             print_json(None)
         raise typer.Exit(1)
-    if is_elsewhere(kernel, library.schema(name)):
-        notice(f"this is the answer for {name} as last tuned, from {library.schema(name).target}")
+    schema = library.schema(name, version)
+    if is_elsewhere(kernel, schema):
+        notice(f"this is the answer for {name} as last tuned, from {schema.target}")
     if as_json:
         print_json(answer.to_json())
     else:
-        _show(answer, library.schema(name))
+        _show(answer, schema)
 
 
 def _name(reference: str, library: Library) -> str | None:
@@ -99,6 +108,7 @@ def _show(answer: Answer, schema: Schema) -> None:
         "checked": _CHECKS[trial.check] + error,
         "measured": f"{trial.measured_at:%Y-%m-%d %H:%M %Z}, Triton {study.environment.triton}, "
         f"torch {study.environment.torch}",
+        "version": study.version,
         "stale": "yes: measured under another kernel version or environment" if answer.stale else None,
     }
     for label, value in rows.items():

@@ -72,8 +72,8 @@ def note_namesakes(store: Store, requests: Sequence[Request]) -> None:
         known = stored.get(name)
         if known and known.version != kernel.version and is_elsewhere(kernel.schema.target, known.schema):
             notice(
-                f"{name} was last tuned from {known.schema.target}, whose winners now count as stale. "
-                "If these are two kernels, give one a name="
+                f"{name} was last tuned from {known.schema.target}. Each version keeps its own winners, but "
+                "the bare name now means this one. If these are two kernels, give one a name="
             )
 
 

@@ -144,6 +144,11 @@ def _show(results: Sequence["Result"], elapsed_s: float) -> None:
 
 def _explain_failures(result: "Result") -> None:
     """Every reason where nothing passed. Otherwise only faults: a configuration that does not fit is none."""
+    if result.broken:
+        notice(
+            f"{label_of(result.request)}: the stored winner is now {result.broken.status}, though the "
+            "kernel's version is the same, so no earlier trial was reused"
+        )
     groups: defaultdict[tuple[str, str], list[Trial]] = defaultdict(list)
     all_failed = result.best is None or len(result.failures) >= result.measured + result.reused
     for trial in result.failures:

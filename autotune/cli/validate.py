@@ -1,5 +1,6 @@
 """`tiletune validate`"""
 
+import functools
 from collections import Counter
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from tiletune.autotune.cli.running import announce, open_results, recorded_run
 from tiletune.autotune.exchange.destination import Destination
 from tiletune.autotune.lookup.library import Library
 from tiletune.autotune.store.location import locate
+from tiletune.autotune.sweep.subjects import load_as_stored, winners_to_check
 from tiletune.autotune.sweep.validate import validate, validation_json
 from tiletune.autotune.values.records import Validation, Verdict
 from tiletune.autotune.workers.rig import Rig
@@ -22,13 +24,16 @@ _REGRESSIONS = (Verdict.SLOWER, Verdict.BROKEN)
 def command(
     kernel: OptionalKernel = None,
     retune: Annotated[bool, typer.Option("--retune", help="Search again where slower or broken.")] = False,
+    allow_skips: Annotated[
+        bool, typer.Option("--allow-skips", help="Pass although a kernel could not be imported or run.")
+    ] = False,
     junit: Annotated[str | None, typer.Option(metavar="FILE", help="Write a JUnit XML report here.")] = None,
     force: Force = False,
     timeout: Timeout = None,
     db: Database = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run the stored winners again. Exits with 1 if one is broken or slower, or if none could be run."""
+    """Run the stored winners again. Exits with 1 if one is broken or slower, or could not be run."""
     report = Destination(junit, REPORT, db, force) if junit else None
     if report:
         report.check()
@@ -36,18 +41,20 @@ def command(
         library = Library(store)
         loaded = rig.load(kernel) if kernel and ":" in kernel else None
         name = loaded.schema.name if loaded else library.schema(kernel).name if kernel else None
-        devices = [stored.device for stored in store.devices()]
-        winners = [winner for device in devices for winner in library.served(device, rig.environment, name)]
+        load = (lambda _: loaded) if loaded else functools.partial(load_as_stored, store, rig)
+        winners = winners_to_check(library, rig, load, name)
         # A winner that needed a longer limit to be tuned is not broken for needing it now.
         if timeout is None:
             rig.timeout_s = max([rig.timeout_s, *(winner.trial.timeout_s or 0.0 for winner in winners)])
         announce(rig)
-        _note_unserved(library, name)
+        _note_never_passed(library, name)
         with recorded_run(store, "validate", {"kernel": name, "retune": retune}) as run:
-            load = (lambda _: loaded) if loaded else None
-            validations = validate(store, rig, winners, run.id, retune=retune, observer=run, load=load)
+            validations = validate(store, rig, winners, run.id, load, retune=retune, observer=run)
             run.results = [validation_json(validation) for validation in validations]
     counts = Counter(validation.verdict for validation in validations)
+    for checked, file in dict.fromkeys((v.winner.study.kernel, v.file) for v in validations if v.file):
+        notice(f"{checked} was checked as it is in {file}")
+    failed = [_fails(validation, allow_skips) for validation in validations]
     labels = [brief(v.winner.study.shape, library.schema(v.winner.study.kernel)) for v in validations]
     if as_json:
         print_json({"run": run.id, "results": run.results})
@@ -59,22 +66,30 @@ def command(
         print_table(["kernel", "shape", "verdict", "evidence"], rows)
         print_line("\n" + ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
     if report:
-        write_report(report, [_report_case(validation) for validation in validations])
+        write_report(report, list(map(_report_case, validations, failed)))
     if counts[Verdict.SKIPPED] == len(validations):
         nothing = (
             f"No winner{f' of {name}' if name else ''} is stored in {locate(db).name}: run `tiletune tune`."
         )
         notice("No winner could be run here." if validations else nothing)
         raise typer.Exit(1)
-    if any(counts[verdict] for verdict in _REGRESSIONS):
+    if any(_fails(v, allow_skips) for v in validations if v.verdict is Verdict.SKIPPED):
+        notice("A winner that could not be run is a failure. If that is meant, give --allow-skips.")
+    if any(failed):
         raise typer.Exit(1)
 
 
-def _note_unserved(library: Library, kernel: str | None) -> None:
-    """With every winner withdrawn a shape gets no verdict, which must not read as a pass."""
-    for standing in library.unserved(kernel):
-        shape = f"{standing.kernel} {brief(standing.shape, library.schema(standing.kernel))}"
-        notice(f"{shape} has no winner left on {standing.device.name}: mend it and tune it again")
+def _fails(validation: Validation, allow_skips: bool) -> bool:
+    if validation.verdict is Verdict.SKIPPED:
+        return not (validation.excused or allow_skips)
+    return validation.verdict in _REGRESSIONS
+
+
+def _note_never_passed(library: Library, kernel: str | None) -> None:
+    for evidence in library.evidence(kernel):
+        if evidence.failures and not (evidence.winners or evidence.withdrawn):
+            shape = f"{evidence.kernel} {brief(evidence.shape, library.schema(evidence.kernel))}"
+            notice(f"{shape} has never had a winner on {evidence.device.name}: mend it and tune it")
 
 
 def _evidence(validation: Validation) -> str:
@@ -85,10 +100,8 @@ def _evidence(validation: Validation) -> str:
     return f"{validation.detail}; now served: {validation.replacement}"
 
 
-def _report_case(validation: Validation) -> ReportCase:
+def _report_case(validation: Validation, failed: bool) -> ReportCase:
     study, verdict = validation.winner.study, validation.verdict
-    outcome: Outcome = (
-        "failure" if verdict in _REGRESSIONS else "skipped" if verdict == Verdict.SKIPPED else "passed"
-    )
+    outcome: Outcome = "failure" if failed else "skipped" if verdict == Verdict.SKIPPED else "passed"
     name = f"{study.shape} on {study.device.name}"
     return ReportCase(study.kernel, name, outcome, f"{verdict}: {_evidence(validation)}")

@@ -3,7 +3,6 @@
 import ast
 import copy
 import inspect
-import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,8 +37,7 @@ def infer_schema(
 ) -> Schema:
     name = name or launch.__name__
     fields = tuple(map(_field, list(inspect.signature(inputs).parameters.values())[1:]))
-    if nearest is None:
-        nearest = [f.name for f in fields if f.kind in ("int", "any")]
+    nearest = nearest or ()
     for field_name in set(nearest) - {f.name for f in fields}:
         raise unknown(f"field in nearest= of {name}:", field_name, (f.name for f in fields))
     knobs = {knob: _values(name, knob, values) for knob, values in space.items()}
@@ -103,22 +101,3 @@ def _expression(where: Where) -> str | None:
         elif name.id in scope:
             return None
     return ast.unparse(body)
-
-
-def call_signature(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-    """What tells the calls of a kernel with no `key` apart: tensors' sizes and dtypes, and the rest."""
-    return tuple(map(_describe, args)) + tuple((name, _describe(kwargs[name])) for name in sorted(kwargs))
-
-
-def signature_text(signature: tuple[Any, ...]) -> str:
-    return json.dumps(signature, default=str, separators=(",", ":"))
-
-
-def _describe(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.dtype, *value.shape
-    if isinstance(value, list | tuple):
-        return tuple(map(_describe, value))
-    if isinstance(value, Mapping):
-        return call_signature((), value)
-    return value if isinstance(value, int | float | str | torch.dtype | None) else type(value).__name__

@@ -49,6 +49,14 @@ def declared_in(place: str) -> dict[str, Tunable]:
 
 
 def _import_module(name: str) -> ModuleType:
+    """The working directory's own package goes before an installed one, perhaps another checkout's."""
+    top = name.partition(".")[0]
+    for folder in (Path.cwd(), Path.cwd() / "src"):
+        if top not in sys.modules and (
+            (folder / top / "__init__.py").is_file() or (folder / f"{top}.py").is_file()
+        ):
+            sys.path.insert(0, str(folder))
+            break
     if (here := os.curdir) not in sys.path:
         sys.path.append(here)
     return importlib.import_module(name)

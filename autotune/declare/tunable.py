@@ -12,20 +12,28 @@ import torch
 from tiletune.autotune.declare import runtime
 from tiletune.autotune.declare.baselines import Baseline
 from tiletune.autotune.declare.checks import check_functions, check_launcher, check_options
-from tiletune.autotune.declare.infer import call_signature, infer_schema, signature_text
+from tiletune.autotune.declare.infer import infer_schema
+from tiletune.autotune.declare.signature import call_signature, signature_text
 from tiletune.autotune.declare.space import closest_legal
 from tiletune.autotune.declare.version import code_version
 from tiletune.autotune.lookup import resolver
+from tiletune.autotune.lookup.matching import Finding
 from tiletune.autotune.lookup.memo import Memo
 from tiletune.autotune.lookup.query import Call
 from tiletune.autotune.values.answer import Answer
-from tiletune.autotune.values.errors import InputError
+from tiletune.autotune.values.errors import InputError, NothingPassedError
+from tiletune.autotune.values.evidence import is_fault
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device
 from tiletune.autotune.values.schema import Schema, Where
 
 Knobs = Mapping[str, Any]
 Tolerance = float | tuple[float, float] | Mapping[str, float] | None
+_ORIGINS = {
+    "config": "given by the caller",
+    "default": "the default",
+    "fallback": "the fastest that passed, since the default is on record as failing",
+}
 
 
 @dataclass(frozen=True)
@@ -35,11 +43,11 @@ class Explanation:
     kernel: str
     shape: Shape | None
     config: Config
-    source: Literal["config", "exact", "nearest", "default"]
+    source: Literal["config", "exact", "nearest", "default", "fallback"]
     answer: Answer | None = None
 
     def __str__(self) -> str:
-        origin = {"config": "given by the caller", "default": "the default"}.get(self.source)
+        origin = _ORIGINS.get(self.source)
         if self.answer:
             kind = ("stale " if self.answer.stale else "") + (
                 "shipped " if self.answer.winner.shipped else ""
@@ -88,20 +96,45 @@ class Tunable:
     def explain(self, args: Sequence[Any], kwargs: Knobs, config: Knobs | None = None) -> Explanation:
         shape = self.schema.parse(self.key(*args, **kwargs)) if self.key else None
         device = runtime.describe(_device_of(args, kwargs))
-        if config is not None:
-            return Explanation(self.schema.name, shape, self.complete(config, shape, device), "config")
+        explained = functools.partial(Explanation, self.schema.name, shape)
+        if isinstance(config, Mapping) and config.keys() >= self.schema.space.keys():
+            return explained(self.complete(config, shape, device), "config")
         signature = None if self.key else self.call_signature(args, kwargs)
         call = Call(self.schema, lambda: self.version, device.name, runtime.environment(), shape, signature)
-        answer = resolver.find(call)
-        # A winner of an older version may have other knobs, or be illegal by now.
-        if answer and answer.config.keys() <= self.schema.space.keys():
-            known = shape or answer.winner.study.shape
-            stored = (
-                self.complete({}, known, device).replace(answer.config) if answer.stale else answer.config
-            )
-            if stored.keys() == self.schema.space.keys() and self.schema.allows(stored, known):
-                return Explanation(self.schema.name, shape, stored, answer.match, answer)
-        return Explanation(self.schema.name, shape, self.complete({}, shape, device), "default")
+        finding = resolver.find(call, is_chosen=config is not None)
+        answer = finding.answer
+        if config is None and answer and (served := self._as_launched(answer, device)) is not None:
+            return explained(served, answer.match, answer)
+        usual = self.complete({} if config is None else config, shape, device)
+        if failure := finding.failure_of(usual):
+            given = {knob: usual[knob] for knob in config or ()}
+            if (passed := self._fallback(finding, shape, given)) is not None:
+                return explained(passed, "fallback")
+            if is_fault(failure.trial):
+                raise NothingPassedError(
+                    f"{self.schema.name} {failure.study.shape}: {failure}. Nothing passed that could run in "
+                    "its place: mend the kernel and tune it, or give every knob in config="
+                )
+        return explained(usual, "default" if config is None else "config")
+
+    def _as_launched(self, answer: Answer, device: Device) -> Config | None:
+        """A winner of this version runs as it was checked. Another's may lack knobs that were added since."""
+        config = answer.config
+        if self.schema.nearest and config.keys() != self.schema.space.keys():
+            config = self.complete({}, answer.shape, device).replace(config)
+            return config if self.schema.allows(config, answer.shape) else None
+        return config
+
+    def _fallback(self, finding: Finding, shape: Shape | None, given: Knobs) -> Config | None:
+        """The fastest that this version has passed on this shape with the knobs `given`."""
+        answer = finding.answer
+        is_checked = answer and answer.match == "exact" and answer.winner.study.version == self.version
+        for passed in (*([answer.winner] if answer and is_checked else []), *finding.passes):
+            config = passed.trial.config
+            fits = config.keys() == self.schema.space.keys() and given.items() <= config.items()
+            if fits and self.schema.allows(config, shape or passed.study.shape):
+                return config
+        return None
 
     def complete(self, given: Knobs, shape: Shape | None, device: Device) -> Config:
         """`given`, with legal defaults for the knobs that it leaves out."""

@@ -11,6 +11,7 @@ import pydantic
 from pydantic import AwareDatetime, FiniteFloat, StrictBool, StrictFloat, StrictInt, StrictStr
 
 from tiletune.autotune.store.stored import Baseline, StoredDevice, StoredKernel, StudyRecord
+from tiletune.autotune.values.evidence import as_round
 from tiletune.autotune.values.fields import MAX_INT, Kind
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import (
@@ -55,20 +56,30 @@ class FieldEntry(Entry):
     hidden: bool
 
 
-class KernelEntry(Entry):
+class VersionEntry(Entry):
     name: Name
     version: Name
     fields: list[FieldEntry]
     space: dict[str, list[Value]]
     nearest: list[str]
+    nearest_declared: bool = False
     where: str | None
+
+    def as_schema(self) -> Schema:
+        return Schema.from_json(self.model_dump())
+
+
+class KernelEntry(VersionEntry):
+    earlier: list[VersionEntry] = pydantic.Field(default_factory=list)
 
     @classmethod
     def of(cls, stored: StoredKernel) -> Self:
-        return cls(version=stored.version, **stored.schema.to_json())
+        earlier = [VersionEntry(version=v, **schema.to_json()) for v, schema in stored.earlier.items()]
+        return cls(version=stored.version, earlier=earlier, **stored.schema.to_json())
 
     def value(self) -> StoredKernel:
-        return StoredKernel(Schema.from_json(self.model_dump()), self.version)
+        earlier = {each.version: each.as_schema() for each in self.earlier if each.version != self.version}
+        return StoredKernel(self.as_schema(), self.version, earlier)
 
 
 class ModelEntry(Entry):
@@ -193,6 +204,10 @@ class StudyEntry(Entry):
 
     def value(self) -> StudyRecord:
         trials = {trial.uid: trial.value() for trial in self.trials}
+        if winner := trials.get(self.winner or ""):
+            # Release 0.1.0 gave each finalist of a round a time of its own.
+            later = [trial for trial in trials.values() if trial.measured_at > winner.measured_at]
+            trials |= {trial.uid: trial for trial in as_round(later, winner.measured_at)}
         return StudyRecord(
             Study(
                 self.kernel, self.version, Shape(self.shape), self.device.value(), self.environment.value()

@@ -1,19 +1,17 @@
 """The one place that answers look-ups, for the command line, the service and running programs."""
 
 import threading
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tiletune.autotune.lookup import shipped
-from tiletune.autotune.lookup.index import Index, Shelf
-from tiletune.autotune.lookup.matching import Matcher, Present
+from tiletune.autotune.lookup.index import Index, KernelWinners
+from tiletune.autotune.lookup.matching import Finding, Freshness, Matcher
 from tiletune.autotune.lookup.query import Call
-from tiletune.autotune.store.stored import Standing
-from tiletune.autotune.values.answer import Answer
 from tiletune.autotune.values.catalog import builtin_schemas
 from tiletune.autotune.values.errors import InputError, unknown
-from tiletune.autotune.values.records import INTERPRETER, Device, Environment, Winner
+from tiletune.autotune.values.evidence import ShapeEvidence
+from tiletune.autotune.values.records import INTERPRETER
 from tiletune.autotune.values.releases import check_release
 from tiletune.autotune.values.schema import Schema
 
@@ -52,35 +50,46 @@ class Library:
                 return True
             # A revision that went back means that the database was restored or replaced.
             index, since = (self._index, known) if revision >= known else (Index(), 0)
-            standings, kernels, devices = store.standings(since=since), store.kernels(), store.devices()
+            shapes, kernels, devices = store.evidence(since=since), store.kernels(), store.devices()
             with self._lock:
-                index.update(kernels, devices, standings.items)
+                index.update(kernels, devices, shapes)
                 self._index, self.revision = index, revision
         return True
 
     def schemas(self) -> dict[str, Schema]:
         return {name: kernel.schema for name, kernel in self._index.kernels.items()} | builtin_schemas()
 
-    def schema(self, kernel: str) -> Schema:
+    def schema(self, kernel: str, version: str | None = None) -> Schema:
+        """That of the latest version, unless another's is asked for and is on record."""
         if kernel in builtin_schemas():
             return builtin_schemas()[kernel]
-        if kernel in self._index.kernels:
-            return self._index.kernels[kernel].schema
+        if stored := self._index.kernels.get(kernel):
+            return stored.earlier.get(version or "", stored.schema)
         raise unknown("kernel", kernel, self.schemas())
+
+    def versions(self, kernel: str) -> dict[str, Schema]:
+        """The one seen last comes last."""
+        stored = self._index.kernels.get(kernel)
+        return stored.versions if stored else {}
 
     def devices(self, kernel: str) -> list[str]:
         """The devices that have records of a kernel."""
         with self._lock:
-            return sorted(self._index.shelves.get(kernel, ()))
+            return sorted(self._index.winners.get(kernel, ()))
 
     def shipped_devices(self, kernel: str) -> list[str]:
-        return sorted(self._shipped_shelves(kernel))
+        return sorted(self._shipped(kernel))
 
-    def answer(
-        self, kernel: str, raw_fields: Mapping[str, Any], device: str | None = None, triton: str | None = None
-    ) -> Answer | None:
-        """With no `device`, the only one that has records of the kernel is meant."""
-        schema = self.schema(kernel)
+    def find(
+        self,
+        kernel: str,
+        raw_fields: Mapping[str, Any],
+        device: str | None = None,
+        triton: str | None = None,
+        version: str | None = None,
+    ) -> Finding:
+        """By default, for the only device that has records of the kernel, and the version seen last."""
+        schema = self.schema(kernel, version)
         shape = schema.parse(raw_fields)
         check_release(triton)
         if not device:
@@ -88,64 +97,40 @@ class Library:
             if len(choices) > 1:
                 raise AmbiguousDeviceError(kernel, choices)
             if not choices:
-                return None
+                return Finding()
             device = choices[0]
         with self._lock:
-            present = Present(
-                lambda: self._version(kernel), self._index.environments.get(device), triton or None
-            )
-            return self._matcher(schema, device, present).by_shape(shape)
+            stored = self._index.kernels.get(kernel)
+            meant = version or (stored.version if stored else None)
+            now = Freshness(lambda: meant, self._index.environments.get(device), triton or None)
+            return self._matcher(schema, device, now).by_shape(shape)
 
-    def answer_call(self, call: Call, *, exact_only: bool = False) -> Answer | None:
-        """The answer for a running kernel, which knows its own schema, version and environment."""
+    def find_for_call(self, call: Call, *, exact_only: bool = False) -> Finding:
+        """For a running kernel, which knows its own schema, version and environment."""
         with self._lock:
-            matcher = self._matcher(
-                call.schema, call.device, Present(call.version, call.environment), exact_only
-            )
-            return (
-                matcher.by_signature(call.signature or "")
-                if call.shape is None
-                else matcher.by_shape(call.shape)
-            )
+            now = Freshness(call.version, call.environment)
+            matcher = self._matcher(call.schema, call.device, now, exact_only)
+            if call.shape is None:
+                return matcher.by_signature(call.signature or "")
+            return matcher.by_shape(call.shape)
 
-    def winners(self, kernel: str | None = None, device: str | None = None) -> list[Winner]:
-        """The winner of every study, under each version and environment. Never shipped ones."""
+    def evidence(self, kernel: str | None = None, device: str | None = None) -> list[ShapeEvidence]:
+        """By kernel, then by device. Never of shipped winners."""
         with self._lock:
-            return [winner for standing in self._standings(kernel, device) for winner in standing.winners]
+            return [
+                evidence
+                for name, by_device in sorted(self._index.winners.items())
+                for device_name, winners in sorted(by_device.items())
+                if kernel in (None, name) and device in (None, device_name)
+                for evidence in winners.shapes.values()
+            ]
 
-    def unserved(self, kernel: str | None = None) -> list[Standing]:
-        """The shapes whose winners have all been withdrawn."""
-        with self._lock:
-            return [s for s in self._standings(kernel, None) if s.withdrawn and not s.winners]
-
-    def served(
-        self, device: Device | str, environment: Environment, kernel: str | None = None
-    ) -> list[Winner]:
-        """For each tuned shape, the winner that a program on this device and environment would be given."""
-        name = device if isinstance(device, str) else device.name
-        with self._lock:
-            standings = [s for s in self._standings(kernel, name) if device in (name, s.device)]
-        chosen = (
-            Present(partial(self._version, s.kernel), environment).preferred(s.winners) for s in standings
-        )
-        return [winner for winner in chosen if winner]
-
-    def _standings(self, kernel: str | None, device: str | None) -> Iterator[Standing]:
-        for name, shelves in sorted(self._index.shelves.items()):
-            for device_name, shelf in sorted(shelves.items()):
-                if kernel in (None, name) and device in (None, device_name):
-                    yield from shelf.standings.values()
-
-    def _version(self, kernel: str) -> str | None:
-        stored = self._index.kernels.get(kernel)
-        return stored.version if stored else None
-
-    def _shipped_shelves(self, kernel: str) -> Mapping[str, Shelf]:
+    def _shipped(self, kernel: str) -> Mapping[str, KernelWinners]:
         """By device. They are read only for a kernel that may have some."""
-        return shipped.load().shelves.get(kernel, {}) if self._ships and kernel in builtin_schemas() else {}
+        return shipped.load().winners.get(kernel, {}) if self._ships and kernel in builtin_schemas() else {}
 
-    def _matcher(self, schema: Schema, device: str, present: Present, exact_only: bool = False) -> Matcher:
-        def shipped_shelf() -> Shelf | None:
-            return None if device == INTERPRETER else self._shipped_shelves(schema.name).get(device)
+    def _matcher(self, schema: Schema, device: str, now: Freshness, exact_only: bool = False) -> Matcher:
+        def shipped_winners() -> KernelWinners | None:
+            return None if device == INTERPRETER else self._shipped(schema.name).get(device)
 
-        return Matcher(schema, present, self._index.shelf(schema.name, device), shipped_shelf, exact_only)
+        return Matcher(schema, now, self._index.of(schema.name, device), shipped_winners, exact_only)

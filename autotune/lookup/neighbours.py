@@ -23,6 +23,8 @@ class Layout:
     def __init__(self, schema: Schema) -> None:
         self.names = frozenset(f.name for f in schema.fields)
         self.hidden = frozenset(f.name for f in schema.fields if f.hidden)
+        # A shape that was stored before a field was added has that field's default.
+        self.defaults = {f.name: f.default for f in schema.fields if f.default is not None}
         visible = sorted(self.names - self.hidden)
         self.varying = tuple(name for name in visible if name in schema.nearest)
         self.fixed = tuple(name for name in visible if name not in schema.nearest)
@@ -32,12 +34,12 @@ class Layout:
 
     def visible(self, shape: Shape) -> Hashable:
         """Equal for shapes that a call cannot tell apart."""
-        return *map(shape.get, self.varying), *self._fixed(shape)
+        return *self._values(shape, self.varying), *self._fixed(shape)
 
     def locate(self, shape: Shape) -> tuple[Hashable, Point]:
         """A region, which a nearest match never leaves, and the shape's place in it, in powers of two."""
         region, point = self._fixed(shape), list[float]()
-        for value in map(shape.get, self.varying):
+        for value in self._values(shape, self.varying):
             if type(value) not in (int, float, tuple):
                 region.append(value)
                 continue
@@ -47,8 +49,11 @@ class Layout:
                 point.append(math.log2(abs(size)) if size else 0.0)
         return tuple(region), tuple(point)
 
+    def _values(self, shape: Shape, names: tuple[str, ...]) -> list[Any]:
+        return list(map(shape.get, names, map(self.defaults.get, names)))
+
     def _fixed(self, shape: Shape) -> list[Any]:
-        values = list(map(shape.get, self.fixed))
+        values = self._values(shape, self.fixed)
         if not self.names.issuperset(shape):  # tuned when the kernel had other fields
             values += sorted((name, shape[name]) for name in shape.keys() - self.names)
         return values

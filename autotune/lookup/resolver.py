@@ -9,9 +9,9 @@ from pathlib import Path
 
 from tiletune.autotune.lookup import memo, shipped, sources
 from tiletune.autotune.lookup.library import Library
+from tiletune.autotune.lookup.matching import Finding
 from tiletune.autotune.lookup.query import Call
 from tiletune.autotune.lookup.recording import Recorder, RecordingError, suite_row
-from tiletune.autotune.values.answer import Answer
 from tiletune.autotune.values.errors import InputError
 
 CALL_WAIT_S = 2.0
@@ -50,14 +50,22 @@ class Resolver:
         self._next_read = 0.0
         self._warned: set[Hashable] = set()
 
-    def find(self, call: Call) -> Answer | None:
+    def find(self, call: Call, is_chosen: bool) -> Finding:
         self._follow_settings()
         if not self._preloaded:
             self._follow_source()
-        answer = self._library.answer_call(call, exact_only=self._exact_only)
-        if self._recorder and (answer is None or answer.match != "exact"):
+        finding = self._library.find_for_call(call, exact_only=self._exact_only)
+        if is_chosen:
+            return finding
+        if self._recorder and (finding.answer is None or finding.answer.match != "exact"):
             self._record(self._recorder, call)
-        return answer
+        if finding.unchecked:
+            self._warn(
+                (call.schema.name, call.version()),
+                f"{call.schema.name} has changed since it was tuned, so it runs its default. "
+                f"`tiletune validate {call.schema.target}` checks its winners and brings them back",
+            )
+        return finding
 
     def preload(self, name: str | Path | None) -> None:
         self._follow_settings()
@@ -123,9 +131,10 @@ _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def find(call: Call) -> Answer | None:
+def find(call: Call, is_chosen: bool = False) -> Finding:
+    """Where the caller has chosen knobs, the call lacks no winner, and is neither recorded nor warned."""
     with _lock:
-        return _resolver.find(call)
+        return _resolver.find(call, is_chosen)
 
 
 def preload(source: str | Path | None = None) -> None:

@@ -21,7 +21,7 @@ def load() -> Index:
     folders = (family / "winners" for family in catalog.families())
     files = [file for folder in folders if folder.is_dir() for file in folder.iterdir()]
     for file in sorted((file for file in files if file.name.endswith(".json")), key=lambda f: f.name):
-        kernels, devices, standings = load_winners(json.loads(file.read_bytes()))
-        marked = (replace(s, winners=tuple(replace(w, shipped=True) for w in s.winners)) for s in standings)
+        kernels, devices, shapes = load_winners(json.loads(file.read_bytes()))
+        marked = (replace(s, winners=tuple(replace(w, shipped=True) for w in s.winners)) for s in shapes)
         index.update(kernels, devices, marked)
     return index

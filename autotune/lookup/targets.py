@@ -34,7 +34,33 @@ def stored_target(schema: Schema) -> str:
             f"no file is stored for {schema.name}. Name an imported tunable as file.py:name; "
             "a kernel under triton_autotune runs only in its own program"
         )
-    return schema.target
+    place, _, name = schema.target.rpartition(":")
+    return f"{_in_this_checkout(Path(place), name)}:{name}" if place.endswith(".py") else schema.target
+
+
+def version_at(reference: str, versions: Mapping[str, Schema]) -> str | None:
+    """The version that was last seen where `reference` says that the kernel is declared."""
+    place = reference.rpartition(":")[0]
+    here = (
+        v
+        for v, schema in reversed(list(versions.items()))
+        if schema.target and not is_elsewhere(reference, schema)
+    )
+    return next(here, None) if place else None
+
+
+def _in_this_checkout(file: Path, name: str) -> Path:
+    """The working directory's own copy of a file that was last run from another folder, if it has one."""
+    for start in range(1, len(file.parts)):
+        tail = Path(*file.parts[start:])
+        is_nested_checkout = any((folder / ".git").exists() for folder in tail.parents[:-1])
+        if (
+            not is_nested_checkout
+            and (own := tail.absolute()).is_file()
+            and name.encode() in own.read_bytes()
+        ):
+            return own
+    return file
 
 
 def _same_module(a: str, b: str) -> bool:

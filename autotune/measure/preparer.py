@@ -33,7 +33,8 @@ class Preparer:
         else:
             home = kernel.schema.target
         schema = Schema.from_json(kernel.schema.to_json(), home)
-        return Loaded(dataclasses.replace(schema, complete=kernel.schema.complete), kernel.version)
+        schema = dataclasses.replace(schema, complete=kernel.schema.complete)
+        return Loaded(schema, kernel.version, kernel.launch.__code__.co_filename)
 
     def targets_in(self, place: str) -> list[str]:
         return [f"{place}:{name}" for name in declared_in(place)]

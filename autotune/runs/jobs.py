@@ -10,10 +10,11 @@ from tiletune.autotune.runs.order import Order
 from tiletune.autotune.runs.watch import Watch
 from tiletune.autotune.store import run_winners
 from tiletune.autotune.store.store import Store
+from tiletune.autotune.sweep.subjects import winners_to_check
 from tiletune.autotune.sweep.tune import Options, Request, tune
 from tiletune.autotune.sweep.validate import validate, validation_json
 from tiletune.autotune.values.mappings import Shape
-from tiletune.autotune.values.records import Verdict, Winner
+from tiletune.autotune.values.records import Validation, Verdict, Winner
 from tiletune.autotune.values.work import Loaded
 from tiletune.autotune.workers.rig import Rig
 
@@ -52,23 +53,25 @@ class Job:
         if not (planned := run_winners.planned(self.store, self.run)):
             run_winners.plan(self.store, self.run, self._winners())
             planned = run_winners.planned(self.store, self.run)
-        left = [winner for winner, validation in planned.items() if validation is None]
+        left = [winner for winner, validation in planned.items() if not _is_settled(validation)]
         watch.start_at(len(planned) - len(left), len(planned))
         retune = self.order.retune
-        validate(self.store, self.rig, left, self.run, retune=retune, observer=watch, load=self._load)
+        validate(self.store, self.rig, left, self.run, self._load, retune=retune, observer=watch)
         untuned = [s for s in self.order.shapes if not any(_is_for(winner, s) for winner in planned)]
         skipped = {"kernel": self.order.kernel, "verdict": Verdict.SKIPPED, "detail": "it has no winner"}
         return self.results_so_far() + [skipped | {"shape": shape} for shape in untuned]
 
     def _winners(self) -> list[Winner]:
-        order, library = self.order, Library(self.store)
-        return [
-            winner
-            for stored in self.store.devices()
-            if order.device in (None, stored.device.name)
-            for winner in library.served(stored.device, self.rig.environment, order.kernel)
-            if not order.shapes or any(_is_for(winner, shape) for shape in order.shapes)
-        ]
+        order = self.order
+        winners = winners_to_check(Library(self.store), self.rig, self._load, order.kernel, order.device)
+        return [w for w in winners if not order.shapes or any(_is_for(w, shape) for shape in order.shapes)]
+
+
+def _is_settled(validation: Validation | None) -> bool:
+    """An earlier claim may have ended while it sought a broken winner's successor."""
+    return validation is not None and (
+        validation.verdict is not Verdict.BROKEN or validation.replacement is not None
+    )
 
 
 def _is_for(winner: Winner, shape: Shape) -> bool:

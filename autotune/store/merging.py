@@ -1,7 +1,6 @@
 """Merging a snapshot. What was measured later has the last word, whichever side it comes from."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable
 from datetime import datetime
 from itertools import groupby
 
@@ -10,10 +9,8 @@ import sqlalchemy as sa
 from tiletune.autotune.store import baselines, registry, revisions, rows, studies, trials, winners
 from tiletune.autotune.store import tables as t
 from tiletune.autotune.store.database import Database
-from tiletune.autotune.store.stored import Merged, Snapshot, StoredDevice, StudyRecord
-from tiletune.autotune.store.studies import StudyIds
-from tiletune.autotune.values.mappings import Config
-from tiletune.autotune.values.records import Phase, Status, Trial
+from tiletune.autotune.store.stored import Merged, Snapshot, StoredDevice, StoredKernel, StudyRecord
+from tiletune.autotune.values.records import Trial
 
 
 def merge(database: Database, snapshot: Snapshot) -> Merged:
@@ -32,16 +29,22 @@ def _merge_registry(database: Database, snapshot: Snapshot) -> None:
     for name, theirs in snapshot.kernels.items():
         records = [record for record in snapshot.studies if record.study.kernel == name]
         with database.writing() as connection:
-            target = connection.scalar(sa.select(t.kernels.c.target).filter_by(name=name))
-            wanted = target is None or _is_later(connection, records, t.shapes.c.kernel == name)
-            schema = replace(theirs.schema, target=target or "")
-            if wanted and registry.save_kernel(connection, schema, theirs.version):
+            if ours := registry.kernels(connection, name).get(name):
+                theirs = _placed(theirs, ours)
+                is_later = _is_later(connection, records, t.shapes.c.kernel == name)
+                theirs = theirs if is_later else ours.after(theirs)
+            if registry.save_kernel(connection, theirs):
                 revisions.advance(connection)
     for stored in snapshot.devices:
         with database.writing() as connection:
             _merge_device(
                 connection, stored, [r for r in snapshot.studies if r.study.device == stored.device]
             )
+
+
+def _placed(theirs: StoredKernel, ours: StoredKernel) -> StoredKernel:
+    """No path travels, so a kernel stays where this machine last saw it."""
+    return theirs.with_targets(lambda version: ours.versions.get(version, ours.schema).target)
 
 
 def _merge_device(connection: sa.Connection, theirs: StoredDevice, records: list[StudyRecord]) -> None:
@@ -65,7 +68,7 @@ def _is_later(connection: sa.Connection, records: list[StudyRecord], scope: sa.C
 
 def _merge_shape(connection: sa.Connection, records: Iterable[StudyRecord]) -> Merged:
     new: dict[int, Trial] = {}
-    crowned, changed = set(), False
+    changed = False
     for record in records:
         ids, new_device = studies.add(connection, record.study)
         studies.lock(connection, ids.shape)
@@ -73,12 +76,10 @@ def _merge_shape(connection: sa.Connection, records: Iterable[StudyRecord]) -> M
         changed |= _merge_baselines(connection, ids.study, record)
         for search in record.searches:
             studies.finish_search(connection, ids.study, search)
-        added = trials.append(connection, ids.study, record.study.kernel, record.trials, None)
-        crowned |= _adopt_winner(connection, ids, record.winner, added)
-        new |= added
+        new |= trials.append(connection, ids.study, record.study.kernel, record.trials, None)
     if new:
-        _settle(connection, ids.shape, {trial.config for trial in new.values()})
-        crowned &= {row.trial_id for row in _winners(connection, ids.shape)}
+        winners.derive(connection, ids.shape)
+    crowned = winners.trial_ids(connection, ids.shape) & new.keys()
     if new or changed:
         revisions.advance(connection, [ids.shape])
     return Merged(len(new), len(crowned))
@@ -92,50 +93,3 @@ def _merge_baselines(connection: sa.Connection, study_id: int, record: StudyReco
     for name, theirs in later.items():
         baselines.record(connection, study_id, {name: theirs.timing}, theirs.measured_at, None)
     return bool(later)
-
-
-def _adopt_winner(
-    connection: sa.Connection, ids: StudyIds, winner: Trial | None, added: Mapping[int, Trial]
-) -> set[int]:
-    """The id of their winner, if it is crowned. A trial that was known before has had its turn."""
-    trial_id = next((trial_id for trial_id, trial in added.items() if trial == winner), None)
-    ours = connection.scalar(sa.select(t.winners.c.measured_at).filter_by(study_id=ids.study))
-    if winner is None or trial_id is None or (ours and ours >= winner.measured_at):
-        return set()
-    winners.crown(connection, ids.study, trial_id, winner)
-    return {trial_id}
-
-
-def _winners(connection: sa.Connection, shape_id: int) -> list[sa.Row]:
-    query = sa.select(t.winners).join(t.studies).where(t.studies.c.shape_id == shape_id)
-    return list(connection.execute(query))
-
-
-def _settle(connection: sa.Connection, shape_id: int, configs: set[Config]) -> None:
-    """Judge these configurations again, from both sides' trials in the order that they were measured."""
-    query = (
-        sa.select(t.trials)
-        .join(t.studies)
-        .where(t.studies.c.shape_id == shape_id)
-        .where((t.trials.c.status != Status.OK) | (t.trials.c.phase != Phase.SCREEN))
-        .order_by(t.trials.c.measured_at, t.trials.c.id)
-    )
-    current = _winners(connection, shape_id)
-    barred_by: dict[Config, int | None] = {}
-    for row in connection.execute(query).all():
-        trial = rows.trial(row)
-        if trial.config not in configs:
-            continue
-        if trial.ok or winners.withdraws(trial):
-            barred_by[trial.config] = None if trial.ok else row.id
-        for winner in current:
-            failed_since = (
-                not trial.ok and row.config == winner.config and row.measured_at >= winner.measured_at
-            )
-            if failed_since and (winners.withdraws(trial) or row.study_id == winner.study_id):
-                winners.depose(connection, winner.study_id, trial.config)
-    for config, trial_id in barred_by.items():
-        if trial_id is None:
-            winners.reinstate(connection, shape_id, config)
-        else:
-            winners.withdraw(connection, shape_id, trial_id, config)

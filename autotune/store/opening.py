@@ -11,6 +11,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from tiletune import migrations
+from tiletune.autotune.store import revisions, winners
 from tiletune.autotune.store.database import Database, sqlite_too_old
 from tiletune.autotune.store.location import (
     Location,
@@ -148,6 +149,8 @@ def migrate(database: Database, target: str = "head") -> None:
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", str(_SCRIPTS).replace("%", "%%"))
         command.upgrade(config, target)
+        if revision and target == "head":  # another release may have folded trials by other rules
+            revisions.advance(connection, winners.derive_all(connection))
 
 
 def _back_up(path: Path, revision: str) -> None:

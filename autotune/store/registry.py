@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from tiletune.autotune.store import rows
 from tiletune.autotune.store import tables as t
 from tiletune.autotune.store.stored import StoredDevice, StoredKernel
+from tiletune.autotune.values.catalog import builtin_schemas
 from tiletune.autotune.values.errors import StoreError
 from tiletune.autotune.values.records import Device, Environment, Limits
 from tiletune.autotune.values.schema import Schema
@@ -32,19 +33,39 @@ def environment_id(connection: sa.Connection, environment: Environment) -> int:
     return find_or_add(connection, t.environments, asdict(environment))[0]
 
 
-def save_kernel(connection: sa.Connection, schema: Schema, version: str) -> bool:
-    values = {"version": version, "schema": json.dumps(schema.to_json()), "target": schema.target}
-    differs = sa.or_(*(t.kernels.c[column] != value for column, value in values.items()))
-    save = rows.upsert(connection, t.kernels).values(name=schema.name, **values)
-    save = save.on_conflict_do_update(index_elements=["name"], set_=values, where=differs)
-    return connection.scalar(save.returning(t.kernels.c.name)) is not None
-
-
-def kernels(connection: sa.Connection) -> dict[str, StoredKernel]:
-    return {
-        row.name: StoredKernel(Schema.from_json(json.loads(row.schema), row.target), row.version)
-        for row in sorted(connection.execute(sa.select(t.kernels)), key=lambda row: row.name)
+def save_kernel(connection: sa.Connection, kernel: StoredKernel) -> bool:
+    name = kernel.schema.name
+    known = kernels(connection, name).get(name)
+    kernel = kernel.after(known) if known else kernel
+    if known and _document(kernel) == _document(known) and kernel.schema.target == known.schema.target:
+        return False
+    schema = builtin_schemas().get(name, kernel.schema)
+    values = {
+        "version": kernel.version,
+        "schema": _document(kernel),
+        "target": kernel.schema.target,
+        "nearest_space": json.dumps(dict(schema.space)) if schema.nearest else None,
     }
+    save = rows.upsert(connection, t.kernels).values(name=name, **values)
+    connection.execute(save.on_conflict_do_update(index_elements=["name"], set_=values))
+    return True
+
+
+def kernels(connection: sa.Connection, name: str | None = None) -> dict[str, StoredKernel]:
+    query = sa.select(*t.kernels.c["name", "version", "schema", "target"])
+    found = connection.execute(query if name is None else query.filter_by(name=name))
+    return {row.name: _kernel(row) for row in sorted(found, key=lambda row: row.name)}
+
+
+def _document(kernel: StoredKernel) -> str:
+    earlier = [{**s.to_json(), "version": v, "target": s.target} for v, s in kernel.earlier.items()]
+    return json.dumps({**kernel.schema.to_json(), "version": kernel.version, "earlier": earlier})
+
+
+def _kernel(row: sa.Row) -> StoredKernel:
+    data = json.loads(row.schema)
+    earlier = {each["version"]: Schema.from_json(each, each["target"]) for each in data.get("earlier", ())}
+    return StoredKernel(Schema.from_json(data, row.target), row.version, earlier)
 
 
 def note_device(connection: sa.Connection, device: Device, environment: Environment) -> bool:

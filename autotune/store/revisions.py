@@ -16,7 +16,7 @@ def current(connection: sa.Connection) -> int:
 
 
 def advance(connection: sa.Connection, shape_ids: Sequence[int] = ()) -> None:
-    """Mark a change, to these shapes' standings if any. It must be a transaction's last step.
+    """Mark a change, to these shapes' evidence if any. It must be a transaction's last step.
 
     The counter's row stays locked until the commit, so revisions become visible in order and a reader
     that has seen one has seen all before it. A sequence would not give that.

@@ -9,30 +9,29 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tiletune.autotune.store import baselines, registry, revisions, rows
+from tiletune.autotune.store import baselines, evidence, registry, revisions, rows
 from tiletune.autotune.store import tables as t
-from tiletune.autotune.store.stored import Baseline, Changes, Snapshot, StoredKernel, StudyRecord
-from tiletune.autotune.values.records import Phase, Status, Study, Trial
+from tiletune.autotune.store.stored import Baseline, Changes, Snapshot, StudyRecord
+from tiletune.autotune.values.evidence import fold
+from tiletune.autotune.values.records import Phase, Status, Study
 
-_STUDIES = sa.select(t.studies.c.id, *rows.STUDY, *rows.WORKLOAD).select_from(rows.STUDIES)
 _DEVICE = operator.attrgetter(*(column.name for column in rows.DEVICE))
 _ENVIRONMENT = operator.attrgetter(*(column.name for column in rows.ENVIRONMENT))
 
 
 def take(connection: sa.Connection, kernel: str | None, device: str | None, everything: bool) -> Snapshot:
     filters = {t.shapes.c.kernel: kernel, t.devices.c.name: device}
-    query = _STUDIES.where(*(column == value for column, value in filters.items() if value is not None))
+    query = evidence.STUDIES.where(
+        *(column == value for column, value in filters.items() if value is not None)
+    )
     found = (record for _, record in _records(connection, query, everything) if record)
     records = sorted(found, key=lambda record: place(record.study))
     return replace(without_studies(connection, kernel, device), studies=records)
 
 
 def without_studies(connection: sa.Connection, kernel: str | None, device: str | None) -> Snapshot:
-    kernels = {
-        name: StoredKernel(replace(stored.schema, target=""), stored.version)
-        for name, stored in registry.kernels(connection).items()
-        if kernel in (None, name)
-    }
+    stored_kernels = registry.kernels(connection, kernel)
+    kernels = {name: stored.with_targets(lambda _: "") for name, stored in stored_kernels.items()}
     devices = [stored for stored in registry.devices(connection) if device in (None, stored.device.name)]
     return Snapshot(kernels, devices, [])
 
@@ -40,7 +39,7 @@ def without_studies(connection: sa.Connection, kernel: str | None, device: str |
 def changes(connection: sa.Connection, since: int, shapes: int) -> Changes:
     later = sa.select(t.shapes.c.revision).where(t.shapes.c.revision > since).order_by(t.shapes.c.revision)
     until = connection.scalar(later.offset(shapes - 1).limit(1)) or revisions.current(connection)
-    query = _STUDIES.where(t.shapes.c.revision > since, t.shapes.c.revision <= until)
+    query = evidence.STUDIES.where(t.shapes.c.revision > since, t.shapes.c.revision <= until)
     return Changes(until, dict(_records(connection, query, everything=False)))
 
 
@@ -60,55 +59,41 @@ def _records(
 ) -> Iterable[tuple[Study, StudyRecord | None]]:
     """Each study with its record, or with None where it has no trial that travels."""
     chosen = studies.with_only_columns(t.studies.c.id)
-    winners = set(connection.scalars(_winners(chosen)))
-    withdrawals = set(connection.scalars(_withdrawals(chosen)))
-    trials = _trials(connection, chosen, everything)
+    tuned = set() if everything else set(connection.scalars(_tuned(chosen, t.trials.c.uid)))
+    needed = sa.union_all(*evidence.deciding(studies), _tuned(chosen, t.trials.c.id))
+    wanted = t.trials.c.study_id.in_(chosen) if everything else t.trials.c.id.in_(needed)
     timings = _by_study(connection, t.baselines, chosen)
     searches = _by_study(connection, t.searches, chosen) if everything else defaultdict(list)
-    for row in connection.execute(studies):
-        study, record = rows.study(row), None
-        if found := sorted(trials.pop(row.id, []), key=lambda pair: (pair[1].measured_at, pair[1].uid)):
+    for shape in evidence.by_shape(connection, studies, wanted):
+        found = fold(list(shape.values()))
+        winners, failures = {w.trial.uid for w in found.winners}, {f.trial.uid for f in found.failures}
+        kept = winners | failures | {each.trial.uid for each in (*found.withdrawn, *found.passes)}
+        for study_id, each in shape.items():
+            trials = [trial for trial in each.trials if everything or trial.uid in kept or trial.uid in tuned]
+            trials.sort(key=lambda trial: (trial.measured_at, trial.uid))
             record = StudyRecord(
-                study,
-                rows.workload(row),
-                tuple(trial for _, trial in found),
-                next((trial for trial_id, trial in found if trial_id in winners), None),
-                tuple(trial for trial_id, trial in found if trial_id in withdrawals),
-                {each.name: Baseline(baselines.timing(each), each.measured_at) for each in timings[row.id]},
-                tuple(sorted(each.digest for each in searches[row.id])),
+                each.study,
+                each.workload,
+                tuple(trials),
+                next((trial for trial in trials if trial.uid in winners), None),
+                tuple(trial for trial in trials if trial.uid in failures),
+                {row.name: Baseline(baselines.timing(row), row.measured_at) for row in timings[study_id]},
+                tuple(sorted(row.digest for row in searches[study_id])),
             )
-        yield study, record
+            yield each.study, record if trials else None
 
 
-def _trials(
-    connection: sa.Connection, studies: sa.Select, everything: bool
-) -> dict[int, list[tuple[int, Trial]]]:
-    evidence = sa.union_all(_winners(studies), _withdrawals(studies), _tuned(studies))
-    wanted = t.trials.c.study_id.in_(studies) if everything else t.trials.c.id.in_(evidence)
-    found = defaultdict(list)
-    for row in connection.execute(sa.select(t.trials).where(wanted)):
-        found[row.study_id].append((row.id, rows.trial(row)))
-    return found
-
-
-def _winners(studies: sa.Select) -> sa.Select:
-    return sa.select(t.winners.c.trial_id).where(t.winners.c.study_id.in_(studies))
-
-
-def _withdrawals(studies: sa.Select) -> sa.Select:
-    shapes = studies.with_only_columns(t.studies.c.shape_id)
-    return sa.select(t.withdrawals.c.trial_id).where(t.withdrawals.c.shape_id.in_(shapes))
-
-
-def _tuned(studies: sa.Select) -> sa.Select:
+def _tuned(studies: sa.Select, column: sa.Column[Any]) -> sa.Select:
     """For each validated winner, the trial that the next validation holds it against: `tuned_figure`'s."""
     won, crowning = t.studies.alias(), t.trials.alias()
     final_at = sa.case((t.trials.c.phase == Phase.FINAL, t.trials.c.measured_at))
+    is_borrowed = (t.studies.c.version != won.c.version) | final_at.is_(None)
     rank = sa.func.row_number().over(
-        partition_by=won.c.id, order_by=(final_at.desc().nulls_last(), t.trials.c.measured_at)
+        partition_by=won.c.id,
+        order_by=(final_at.is_(None), is_borrowed, final_at.desc(), t.trials.c.measured_at),
     )
     passed = (
-        sa.select(t.trials.c.id, rank.label("rank"))
+        sa.select(column, rank.label("rank"))
         .select_from(t.winners)
         .join(crowning, (crowning.c.id == t.winners.c.trial_id) & (crowning.c.phase == Phase.VALIDATION))
         .join(won, won.c.id == t.winners.c.study_id)
@@ -119,10 +104,11 @@ def _tuned(studies: sa.Select) -> sa.Select:
             # Not the bare column: SQLite would start from its index, and so read nearly every trial.
             t.trials.c.status.concat("") == Status.OK,
             t.trials.c.phase != Phase.SCREEN,
+            t.trials.c.measured_at <= t.winners.c.measured_at,
         )
         .subquery()
     )
-    return sa.select(passed.c.id).where(passed.c.rank == 1)
+    return sa.select(passed.c[column.name]).where(passed.c.rank == 1)
 
 
 def _by_study(connection: sa.Connection, table: sa.Table, studies: sa.Select) -> dict[int, list[sa.Row]]:

@@ -9,12 +9,12 @@ import sqlalchemy as sa
 
 from tiletune.autotune.store import (
     baselines,
+    evidence,
     leases,
     merging,
     registry,
     revisions,
     snapshots,
-    standings,
     studies,
     tables,
     trials,
@@ -29,13 +29,13 @@ from tiletune.autotune.store.stored import (
     Merged,
     Page,
     Snapshot,
-    Standings,
     StoredDevice,
     StoredKernel,
     StoredTrial,
 )
 from tiletune.autotune.store.studies import StudyIds
 from tiletune.autotune.store.trials import append
+from tiletune.autotune.values.evidence import ShapeEvidence
 from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.records import (
     Device,
@@ -107,7 +107,7 @@ class Store:
 
     def save_kernel(self, schema: Schema, version: str) -> None:
         with self.writing() as connection:
-            if registry.save_kernel(connection, schema, version):
+            if registry.save_kernel(connection, StoredKernel(schema, version)):
                 revisions.advance(connection)
 
     def kernels(self) -> dict[str, StoredKernel]:
@@ -147,13 +147,13 @@ class Store:
         return ids
 
     def record(self, study: Study, trials: Iterable[Trial], run: int | None = None) -> None:
-        """Append the trials whose uid is new, and derive the winner from them, in one transaction."""
+        """Append the trials whose uid is new, as one round, and derive the winner, in one transaction."""
         ids = self._opened(study)
         with self.writing() as connection:
             studies.lock(connection, ids.shape)
-            if winners.derive(
-                connection, ids, append(connection, ids.study, study.kernel, list(trials), run)
-            ):
+            ordered = winners.in_order(connection, ids.shape, list(trials))
+            new = append(connection, ids.study, study.kernel, ordered, run)
+            if winners.follow(connection, ids, new.values()):
                 revisions.advance(connection, [ids.shape])
 
     def record_baselines(self, study: Study, timings: Mapping[str, Timing], run: int | None = None) -> None:
@@ -187,7 +187,7 @@ class Store:
     def winner(self, study: Study) -> Winner | None:
         with self.reading() as connection:
             ids = self._find(connection, study)
-            return standings.winner(connection, ids.study) if ids else None
+            return evidence.winner(connection, ids.study) if ids else None
 
     def finish_search(self, study: Study, digest: str) -> None:
         ids = self._opened(study)
@@ -209,13 +209,21 @@ class Store:
         with self.reading() as connection:
             return trials.history(connection, kernel, shape, device)
 
-    def standings(self, kernel: str | None = None, since: int = 0) -> Standings:
-        """Each standing that changed after revision `since`, whole: it replaces the one held before."""
+    def evidence(self, kernel: str | None = None, since: int = 0) -> list[ShapeEvidence]:
+        """Of each shape that changed after revision `since`, whole: it replaces what was held before."""
+        wanted = [] if kernel is None else [tables.shapes.c.kernel == kernel]
         with self.reading() as connection:
-            return standings.changed(connection, kernel, since)
+            return evidence.changed(connection, since, *wanted)
+
+    def shape_evidence(self, study: Study) -> ShapeEvidence:
+        """Of the study's shape, under every version and environment."""
+        key = studies.shape_key(study.kernel, study.shape, study.device)
+        with self.reading() as connection:
+            found = evidence.changed(connection, 0, tables.shapes.c.key == key)
+        return found[0] if found else ShapeEvidence(study.kernel, study.device, study.shape)
 
     def revision(self) -> int:
-        """Rises whenever a standing, a baseline, a verdict, a kernel or a device's environment changes."""
+        """Rises whenever evidence, a baseline, a verdict, a kernel or a device's environment changes."""
         with self.reading() as connection:
             return revisions.current(connection)
 

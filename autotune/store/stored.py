@@ -1,11 +1,10 @@
 """What the store hands back, beyond the shared values."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Generic, TypeVar
 
-from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import (
     Device,
     Environment,
@@ -13,18 +12,34 @@ from tiletune.autotune.values.records import (
     Study,
     Timing,
     Trial,
-    Winner,
     Workload,
 )
 from tiletune.autotune.values.schema import Schema
 
 T = TypeVar("T")
+_KEPT_VERSIONS = 32
 
 
 @dataclass(frozen=True, slots=True)
 class StoredKernel:
+    """The version seen last. `earlier` holds the others' schemas, the longest unseen first."""
+
     schema: Schema
     version: str
+    earlier: Mapping[str, Schema] = field(default_factory=dict)
+
+    @property
+    def versions(self) -> dict[str, Schema]:
+        return {**self.earlier, self.version: self.schema}
+
+    def after(self, other: "StoredKernel") -> "StoredKernel":
+        """This one, seen later than all of `other`'s versions."""
+        earlier = [(v, schema) for v, schema in other.versions.items() if v not in self.versions]
+        return replace(self, earlier=dict([*earlier, *self.earlier.items()][-_KEPT_VERSIONS:]))
+
+    def with_targets(self, target_of: Callable[[str], str]) -> "StoredKernel":
+        schemas = {v: replace(schema, target=target_of(v)) for v, schema in self.versions.items()}
+        return StoredKernel(schemas.pop(self.version), self.version, schemas)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,25 +59,6 @@ class StoredTrial:
     run: int | None
 
 
-@dataclass(frozen=True, slots=True)
-class Standing:
-    """A shape's winners over all versions and environments, newest first, and what is barred from it."""
-
-    kernel: str
-    device: Device
-    shape: Shape
-    winners: tuple[Winner, ...]
-    withdrawn: frozenset[Config] = frozenset()
-
-
-@dataclass(frozen=True, slots=True)
-class Standings:
-    """Pass `revision` as `since` to get only what changes from now on."""
-
-    revision: int
-    items: list[Standing]
-
-
 @dataclass(frozen=True)
 class Page(Generic[T]):
     """Pass `next` as `after` for the following page. It is None on the last."""
@@ -79,7 +75,7 @@ class Baseline:
 
 @dataclass(frozen=True, slots=True)
 class StudyRecord:
-    """A study as it travels. `winner` and the trials that withdraw a configuration are among `trials`."""
+    """A study as it travels. `winner` and the failures in force are among `trials`."""
 
     study: Study
     workload: Workload

@@ -32,6 +32,7 @@ kernels = Table(
     Column("version", Text, nullable=False),  # the latest seen
     Column("schema", Text, nullable=False),
     Column("target", Text, nullable=False),
+    Column("nearest_space", Text),  # for the views: its space, where it declares `nearest`
 )
 
 environments = Table(
@@ -142,7 +143,7 @@ winners = Table(
     Column("torch_us", Real),
 )
 
-# Derived: the configurations barred from a shape, each with the trial that barred it.
+# Derived: the failed trials that bar their configurations from a shape, under their kernel versions.
 withdrawals = Table(
     "withdrawals",
     metadata,

@@ -1,68 +1,109 @@
-"""Deriving winners and withdrawals from trials. Every function needs the shape to be locked."""
+"""Keeping the tables of winners and withdrawals as `fold` has them. The shape must be locked."""
 
-import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from datetime import timedelta
 
 import sqlalchemy as sa
 
-from tiletune.autotune.store import baselines
+from tiletune.autotune.store import baselines, rows
 from tiletune.autotune.store import tables as t
 from tiletune.autotune.store.studies import StudyIds
+from tiletune.autotune.values.evidence import StudyTrials, as_round, fold, qualifies
 from tiletune.autotune.values.mappings import Config
-from tiletune.autotune.values.records import Phase, Status, Trial
+from tiletune.autotune.values.records import Phase, Status, Study, Trial
+
+_SHAPE = t.studies.c.shape_id == sa.bindparam("shape")
+_STUDIES = sa.select(t.studies.c.id, *rows.STUDY).select_from(rows.STUDIES).where(_SHAPE)
+_LAST_TRIAL_AT = sa.select(sa.func.max(t.studies.c.last_trial_at)).where(_SHAPE)
+_WINNERS = sa.select(t.winners.c.study_id, t.winners.c.trial_id).join(t.studies).where(_SHAPE)
+_WITHDRAWALS = sa.select(t.withdrawals).where(t.withdrawals.c.shape_id == sa.bindparam("shape"))
+_FALLS_BACK = sa.select(
+    sa.exists().where(t.withdrawals.c.shape_id == sa.bindparam("shape"))
+    & ~sa.exists().where(t.winners.c.study_id == sa.bindparam("study"))
+    | sa.exists().where(t.studies.c.id == sa.bindparam("study"), t.studies.c.call_signature.is_not(None))
+)
+# Joined to "", the status is no use to an index, and SQLite takes the one by study.
+_FAILED = t.trials.c.status.concat("") != Status.OK.value
+_FINALS = t.trials.c.phase != Phase.SCREEN.value
+_TRIALS = sa.select(t.trials).join(t.studies).where(_SHAPE)
 
 
-def qualifies(trial: Trial) -> bool:
-    """Whether it passed the checks that a winner must."""
-    return trial.ok and trial.phase != Phase.SCREEN
+def in_order(connection: sa.Connection, shape_id: int, trials: Sequence[Trial]) -> list[Trial]:
+    """The trials as one round, after all that is stored: a slow clock must not undo a failure."""
+    if not any(map(_decides, trials)):
+        return list(trials)
+    if last := connection.scalar(_LAST_TRIAL_AT, {"shape": shape_id}):
+        earliest = last + timedelta(microseconds=1)
+        trials = [replace(trial, measured_at=max(trial.measured_at, earliest)) for trial in trials]
+    passed_at = [trial.measured_at for trial in trials if qualifies(trial)]
+    return as_round(trials, max(passed_at)) if passed_at else list(trials)
 
 
-def withdraws(trial: Trial) -> bool:
-    """Whether it bars its configuration under every version and environment, not only its own."""
-    return trial.status == Status.WRONG or (not trial.ok and trial.phase == Phase.VALIDATION)
+def follow(connection: sa.Connection, ids: StudyIds, new: Collection[Trial]) -> bool:
+    """Takes in newly stored trials. Says whether the shape's evidence may have changed."""
+    if not any(map(_decides, new)):
+        return bool(new) and bool(connection.scalar(_FALLS_BACK, {"shape": ids.shape, "study": ids.study}))
+    derive(connection, ids.shape, {trial.config for trial in new})
+    return True
 
 
-def derive(connection: sa.Connection, ids: StudyIds, new: Mapping[int, Trial]) -> bool:
-    """Apply newly stored trials, in order. Says whether the shape's standing changed."""
-    changed = False
-    passed: dict[int, Trial] = {}
-    for trial_id, trial in new.items():
-        if qualifies(trial):
-            reinstate(connection, ids.shape, trial.config)
-            passed[trial_id] = trial
-        elif not trial.ok:
-            passed = {other_id: other for other_id, other in passed.items() if other.config != trial.config}
-            changed |= depose(connection, ids.study, trial.config)
-        if withdraws(trial):
-            withdraw(connection, ids.shape, trial_id, trial.config)
-            changed = True
-    if passed:
-        fastest = min(passed, key=lambda trial_id: passed[trial_id].latency_us or math.inf)
-        crown(connection, ids.study, fastest, passed[fastest])
-    return changed or bool(passed)
-
-
-def crown(connection: sa.Connection, study_id: int, trial_id: int, trial: Trial) -> None:
-    connection.execute(t.winners.delete().filter_by(study_id=study_id))
-    figures = {"latency_us": trial.latency_us, "measured_at": trial.measured_at}
-    row = {"study_id": study_id, "trial_id": trial_id, "config": trial.config.to_json(), **figures}
-    connection.execute(t.winners.insert(), row | baselines.for_winner(connection, study_id))
-
-
-def depose(connection: sa.Connection, study_id: int, config: Config) -> bool:
-    remove = t.winners.delete().filter_by(study_id=study_id, config=config.to_json())
-    return connection.execute(remove).rowcount > 0
-
-
-def withdraw(connection: sa.Connection, shape_id: int, trial_id: int, config: Config) -> None:
-    text = config.to_json()
-    studies = sa.select(t.studies.c.id).filter_by(shape_id=shape_id)
-    connection.execute(
-        t.winners.delete().where(t.winners.c.study_id.in_(studies), t.winners.c.config == text)
+def derive(connection: sa.Connection, shape_id: int, configs: Collection[Config] | None = None) -> None:
+    """Where only some `configs` have new trials, the failures of others that cannot win are not read."""
+    shape = {"shape": shape_id}
+    found = list(connection.execute(_TRIALS.where(_FINALS), shape))
+    screened = _TRIALS.where(~_FINALS, _FAILED)
+    texts = None if configs is None else {c.to_json() for c in configs} | {row.config for row in found}
+    found += connection.execute(
+        screened if texts is None else screened.where(t.trials.c.config.in_(texts)), shape
     )
-    reinstate(connection, shape_id, config)  # the newest trial takes an earlier one's place as the evidence
-    connection.execute(t.withdrawals.insert(), {"trial_id": trial_id, "shape_id": shape_id, "config": text})
+    trials = defaultdict(list)
+    for row in found:
+        trials[row.study_id].append(rows.trial(row))
+    studies: dict[int, Study] = {row.id: rows.study(row) for row in connection.execute(_STUDIES, shape)}
+    evidence = fold([StudyTrials(study, trials[study_id]) for study_id, study in studies.items()])
+    by_uid = {row.uid: row for row in found}
+    _set_winners(connection, shape_id, [by_uid[winner.trial.uid] for winner in evidence.winners])
+    _set_withdrawals(connection, shape_id, [by_uid[f.trial.uid] for f in evidence.failures], texts)
 
 
-def reinstate(connection: sa.Connection, shape_id: int, config: Config) -> None:
-    connection.execute(t.withdrawals.delete().filter_by(shape_id=shape_id, config=config.to_json()))
+def derive_all(connection: sa.Connection) -> list[int]:
+    """After a migration. Gives the shapes that it went over: those with a failure."""
+    failed = sum(t.studies.c[status] for status in Status if status is not Status.OK) > 0
+    shape_ids = list(connection.scalars(sa.select(t.studies.c.shape_id).where(failed).distinct()))  # type: ignore[arg-type]
+    for shape_id in shape_ids:
+        derive(connection, shape_id)
+    return shape_ids
+
+
+def trial_ids(connection: sa.Connection, shape_id: int) -> set[int]:
+    return {row.trial_id for row in connection.execute(_WINNERS, {"shape": shape_id})}
+
+
+def _decides(trial: Trial) -> bool:
+    return qualifies(trial) or not trial.ok
+
+
+def _set_winners(connection: sa.Connection, shape_id: int, winners: Sequence[sa.Row]) -> None:
+    stored = {row.trial_id: row.study_id for row in connection.execute(_WINNERS, {"shape": shape_id})}
+    if gone := [stored[trial_id] for trial_id in stored.keys() - {row.id for row in winners}]:
+        connection.execute(t.winners.delete().where(rows.among(t.winners.c.study_id, gone)))
+    for row in winners:
+        if row.id not in stored:
+            figures = {"config": row.config, "latency_us": row.latency_us, "measured_at": row.measured_at}
+            figures |= baselines.for_winner(connection, row.study_id)
+            connection.execute(t.winners.insert(), {"study_id": row.study_id, "trial_id": row.id, **figures})
+
+
+def _set_withdrawals(
+    connection: sa.Connection, shape_id: int, failures: Sequence[sa.Row], configs: Collection[str] | None
+) -> None:
+    found = connection.execute(_WITHDRAWALS, {"shape": shape_id})
+    stored = {row.trial_id for row in found if configs is None or row.config in configs}
+    if gone := stored - {row.id for row in failures}:
+        connection.execute(t.withdrawals.delete().where(rows.among(t.withdrawals.c.trial_id, list(gone))))
+    if new := [
+        {"trial_id": r.id, "shape_id": shape_id, "config": r.config} for r in failures if r.id not in stored
+    ]:
+        connection.execute(t.withdrawals.insert(), new)

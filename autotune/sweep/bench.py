@@ -101,7 +101,7 @@ def bench(
 def _bench(station: Station, library: Library, empty: Library, limits: Limits | None) -> Benchmark:
     study, kernel = station.study, station.request.kernel
     call = Call(kernel.schema, lambda: kernel.version, study.device.name, study.environment, study.shape)
-    answer, shipped = library.answer_call(call), empty.answer_call(call)
+    answer, shipped = library.find_for_call(call).answer, empty.find_for_call(call).answer
     given = {"default": Config(), "untuned": shipped.config if shipped else Config()}
     given |= {"winner": answer.config} if answer else {}
     configs = {role: station.ask("complete", study.device, config) for role, config in given.items()}
@@ -131,7 +131,7 @@ def _judge(station: Station, problem: Problem, winner: Winner, trial: Trial) -> 
         confirmed = (winner.study, winner.trial.config) == (station.study, trial.config)
         station.record([dataclasses.replace(trial, phase=Phase.VALIDATION) if confirmed else trial])
     elif trial.status is not Status.TIMEOUT:  # the benchmark's limit may be shorter than the tuner's was
-        failure = dataclasses.replace(trial, phase=Phase.VALIDATION, config=winner.trial.config)
+        failure = dataclasses.replace(trial, phase=Phase.VALIDATION)
         station.record([failure])
         validation = replace_broken(station, problem, winner, failure)
         station.store.record_validation(validation, station.run)

@@ -1,7 +1,7 @@
 """What the database knows of a kernel's other shapes, devices and versions."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tiletune.autotune.lookup.index import distance
 from tiletune.autotune.store.store import Store
@@ -25,6 +25,7 @@ def read_priors(store: Store, schema: Schema, study: Study) -> Priors:
     related = [
         s for s in store.related_studies(study, _CONSIDERED) if s.device.simulated == study.device.simulated
     ]
+    schema = replace(schema, nearest=schema.sizes)
     priors = Priors([], set())
     for other in sorted(related, key=lambda other: _remoteness(schema, study, other))[:_READ]:
         passed = {t.config: t.latency_us for t in store.study_trials(other) if t.ok and t.latency_us}

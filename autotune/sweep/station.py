@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tiletune.autotune.store.store import Store
+from tiletune.autotune.values import evidence
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device, Phase, Study, Trial, Workload
 from tiletune.autotune.values.work import Loaded, Problem, Race
@@ -68,14 +69,23 @@ class Station:
     def record(self, trials: Sequence[Trial]) -> None:
         self.store.record(self.study, trials, self.run)
 
-    def check(self, problem: Problem, configs: Sequence[Config], phase: Phase) -> list[Trial]:
+    def check(
+        self, problem: Problem, configs: Sequence[Config], phase: Phase, timeout_s: float | None = None
+    ) -> list[Trial]:
         """Compiles and checks each configuration, in the order given. Stores nothing."""
-        compiled = self.rig.compiled(self.lane, problem, configs)
-        trials = (
-            self.lane.trial(problem, c, self.rig.timeout_s) if isinstance(c, Config) else c for c in compiled
-        )
+        limit_s = timeout_s or self.rig.timeout_s
+        compiled = self.rig.compiled(self.lane, problem, configs, limit_s)
+        trials = (self.lane.trial(problem, c, limit_s) if isinstance(c, Config) else c for c in compiled)
         by_config = {trial.config: dataclasses.replace(trial, phase=phase) for trial in trials}
         return [by_config[config] for config in configs]
+
+    def check_winner(self, problem: Problem, config: Config, phase: Phase, tuned: Trial) -> Trial:
+        """One that runs out of a short limit gets the full one, so that only a hang counts against it."""
+        (trial,) = self.check(problem, [config], phase)
+        needed_s = max(tuned.timeout_s or 0.0, evidence.USUAL_TIMEOUT_S)
+        if evidence.is_cut_short(trial, needed_s):
+            (trial,) = self.check(problem, [config], phase, needed_s)
+        return trial
 
     def race(
         self, problem: Problem, checked: Sequence[Trial], thorough: bool = False

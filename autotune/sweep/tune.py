@@ -9,15 +9,16 @@ from typing import Any
 from tiletune.autotune.search.problem import USUAL_TRIALS
 from tiletune.autotune.search.strategies import Problem, Strategy, make_strategy
 from tiletune.autotune.store.store import Store
-from tiletune.autotune.sweep.finals import hold_finals
+from tiletune.autotune.sweep.finals import FINAL_SEED, hold_finals
 from tiletune.autotune.sweep.priors import read_priors
 from tiletune.autotune.sweep.progress import Observer, Report, for_each, shapes_at_once
 from tiletune.autotune.sweep.station import Request as Request
 from tiletune.autotune.sweep.station import Station
 from tiletune.autotune.values.answer import Answer
 from tiletune.autotune.values.errors import InputError
+from tiletune.autotune.values.evidence import trusted
 from tiletune.autotune.values.mappings import Config, digest
-from tiletune.autotune.values.records import Device, Status, Study, Timing, Trial
+from tiletune.autotune.values.records import Device, Phase, Status, Study, Timing, Trial
 from tiletune.autotune.values.work import Plan
 from tiletune.autotune.workers.rig import Rig
 
@@ -52,6 +53,8 @@ class Options:
 
 @dataclass(frozen=True)
 class Result:
+    """`broken` is the failure of the winner that was stored before."""
+
     request: Request
     study: Study
     best: Answer | None
@@ -59,6 +62,7 @@ class Result:
     reused: int
     baselines: Mapping[str, Timing]
     failures: Sequence[Trial]
+    broken: Trial | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -109,11 +113,15 @@ class Sweep:
         store, study = station.store, station.study
         plan = self._plan(station)
         legal = set(plan.candidates)
-        latest = {t.config: t for t in store.study_trials(study) if t.config in legal}
+        incumbent, broken = _check_incumbent(station, legal)
+        every = store.study_trials(study)
+        believed = trusted(every)
+        latest = {t.config: t for t in believed if t.config in legal}
         again = [c for c, t in latest.items() if self._is_worth_another_try(t, station.rig.timeout_s)]
         stored = latest.keys() - again
         budget = self._budget(study.device, len(legal))
-        search = digest(self.options.strategy, str(budget), *sorted(c.to_json() for c in legal))
+        since = [believed[0].uid] if len(believed) < len(every) else []
+        search = digest(self.options.strategy, str(budget), *sorted(c.to_json() for c in legal), *since)
         finished = store.search_finished(study, search) and not again and not self.options.again
         if not finished:
             strategy = self._strategy(station, plan, budget, again)
@@ -121,7 +129,6 @@ class Sweep:
                 strategy.observe(config, latest[config].latency_us)
             expected = min(len(legal), budget or (len(legal) if self._is_exhaustive else USUAL_TRIALS))
             self._search(station, strategy, latest, lambda n, note: report(0.9 * min(n / expected, 1), note))
-        incumbent = _incumbent(station, legal)
         if len(latest) > len(stored) or not finished or incumbent is None:
             default = None if plan.default in latest and not latest[plan.default].ok else plan.default
             hold_finals(station, latest, incumbent, default)
@@ -130,7 +137,7 @@ class Sweep:
             store.save_kernel(station.request.kernel.schema, study.version)
             store.note_device(study.device, study.environment)
         winner = store.winner(study)
-        final = {t.config: t for t in store.study_trials(study) if t.config in legal}
+        final = {t.config: t for t in trusted(store.study_trials(study)) if t.config in legal}
         return Result(
             station.request,
             study,
@@ -139,6 +146,7 @@ class Sweep:
             reused=len(stored),
             baselines=store.baselines(study) if winner else {},
             failures=[trial for trial in final.values() if not trial.ok],
+            broken=broken,
         )
 
     def _search(
@@ -149,7 +157,7 @@ class Sweep:
         with station.inputs(SCREEN_SEED) as problem:
             while configs := strategy.propose(batch):
                 self._compiled[station.study.kernel].update(configs)
-                for ready in station.rig.compiled(station.lane, problem, configs):
+                for ready in station.rig.compiled(station.lane, problem, configs, station.rig.timeout_s):
                     best_us = min((t.latency_us or math.inf for t in latest.values()), default=math.inf)
                     trial = (
                         station.lane.trial(problem, ready, station.rig.timeout_s, best_us)
@@ -201,12 +209,24 @@ class Sweep:
         return make_strategy(self.options.strategy, problem)
 
 
-def _incumbent(station: Station, candidates: set[Config]) -> Config | None:
-    """The stored winner, which may lie outside today's search, unless `where` has come to forbid it."""
-    if (winner := station.store.winner(station.study)) is None:
-        return None
-    config = winner.trial.config
+def _check_incumbent(station: Station, candidates: set[Config]) -> tuple[Config | None, Trial | None]:
+    """The study's winner if it passes a check now, or else its failure. It may lie outside today's search.
+
+    A version cannot see everything. So a winner that fails, or a withdrawn one that passes, is stored, and
+    ends the trust in the study's earlier trials.
+    """
+    evidence = station.store.shape_evidence(station.study)
+    leader = next((w for w in (*evidence.winners, *evidence.withdrawn) if w.study == station.study), None)
+    if leader is None:
+        return None, None
+    config, stands = leader.trial.config, leader in evidence.winners
     try:
-        return config if config in candidates else station.ask("complete", station.lane.device, config)
-    except InputError:
-        return None
+        config = config if config in candidates else station.ask("complete", station.lane.device, config)
+    except InputError:  # `where` has come to forbid it
+        return None, None
+    with station.inputs(FINAL_SEED) as problem:
+        trial = station.check_winner(problem, config, Phase.FINAL, leader.trial)
+        if trial.ok != stands:
+            (trial,), _ = station.race(problem, [trial])
+            station.record([trial])
+    return (config, None) if trial.ok else (None, trial if stands else None)

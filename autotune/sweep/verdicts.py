@@ -2,17 +2,28 @@
 
 from collections.abc import Sequence
 
-from tiletune.autotune.values.records import Phase, Trial, Verdict, Winner
+from tiletune.autotune.values.evidence import qualifies
+from tiletune.autotune.values.records import Phase, Study, Trial, Verdict, Winner
 
 # Between the few percent by which a timing repeats and the 15% that must be caught.
 THRESHOLD = 1.07
 
 
-def tuned_figure(winner: Winner, history: Sequence[Trial]) -> Trial:
-    """The last final, not the last validation: else a kernel could slow down a little at a time, unseen."""
-    passed = [t for t in history if t.ok and t.config == winner.trial.config and t.phase is not Phase.SCREEN]
-    finals = [trial for trial in passed if trial.phase is Phase.FINAL]
-    return finals[-1] if finals else passed[0] if passed else winner.trial
+def tuned_figure(winner: Winner, history: Sequence[tuple[Study, Trial]]) -> Trial:
+    """The last final, not the last validation: else a kernel could slow down a little at a time, unseen.
+
+    The winner's own version comes first, so that tuning a branch does not move the mark.
+    """
+    passed = [
+        (study.version == winner.study.version, trial)
+        for study, trial in history
+        if qualifies(trial)
+        and trial.config == winner.trial.config
+        and trial.measured_at <= winner.trial.measured_at
+    ]
+    if finals := [pair for pair in passed if pair[1].phase is Phase.FINAL]:
+        return max(finals, key=lambda pair: (pair[0], pair[1].measured_at))[1]
+    return passed[0][1] if passed else winner.trial
 
 
 def change(before: Trial, after: Trial) -> float:

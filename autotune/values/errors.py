@@ -20,6 +20,10 @@ class KernelError(TiletuneError):
     """A kernel's file, `inputs` or `reference` failed: no configuration is to blame."""
 
 
+class NothingPassedError(TiletuneError):
+    """A call would run a configuration that is on record as wrong or crashed, and no other has passed."""
+
+
 class StoreError(TiletuneError):
     """The database cannot be opened, read or written."""
 

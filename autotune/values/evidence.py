@@ -6,7 +6,7 @@ A study's winner is the fastest of its latest round, unless that has failed sinc
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -22,7 +22,7 @@ _FINALIST_WITHIN = 1.06
 class StudyTrials:
     study: Study
     trials: Sequence[Trial]
-    workload: Workload = Workload()
+    workload: Workload = field(default_factory=Workload)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class Failure:
 
     study: Study
     trial: Trial
-    workload: Workload = Workload()
+    workload: Workload = field(default_factory=Workload)
 
     def __str__(self) -> str:
         return f"{self.trial.config} is on record as {self.trial.status}: {self.trial.detail}"
@@ -42,7 +42,7 @@ class ShapeEvidence:
     """One shape on one device, over all versions and environments. Winners and failures are newest first.
 
     `withdrawn` would be winners but for a failure. `passes`, fastest first, are what else a call may fall
-    back on. They are kept only of a study with no winner, or of a kernel with no `key`.
+    back on. They are kept only where a failure has left a study with no winner, or the kernel has no `key`.
     """
 
     kernel: str
@@ -67,7 +67,7 @@ def fold(studies: Sequence[StudyTrials]) -> ShapeEvidence:
         stands = leader is not None and (failed is None or failed < leader.measured_at)
         if leader:
             (winners if stands else withdrawn).append(Winner(each.study, leader, each.workload))
-        if not stands or each.workload.call_signature is not None:
+        if (failures and not stands) or each.workload.call_signature is not None:
             latest = {trial.config: trial for trial in trusted(each.trials) if trial.ok}
             sound = (
                 trial for trial in latest.values() if (each.study.version, trial.config) not in failed_at

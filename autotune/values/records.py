@@ -144,7 +144,8 @@ class Validation:
     """A verdict on a stored winner, with its evidence.
 
     `trial` is what was seen now, in `study`; both are None where it was skipped. `ratio` is the latency
-    now over the latency when tuned. `replacement` is what is served in the winner's place.
+    now over the latency when tuned. `replacement` is what is served in the winner's place. `file` holds the
+    kernel that was checked. A skip is `excused` where no edit could have made it run here.
     """
 
     winner: Winner
@@ -154,3 +155,5 @@ class Validation:
     trial: Trial | None = None
     ratio: float | None = None
     replacement: Config | None = None
+    file: str | None = None
+    excused: bool = False

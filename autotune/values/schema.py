@@ -20,7 +20,8 @@ class Schema:
     """A kernel's public face. A built-in family lists its own as `SCHEMAS` in its `schema.py`.
 
     `target` says where the kernel is declared, as `module:name` or `file.py:name`. `complete` fills the
-    fields that follow from others and refuses those that disagree. Functions are not stored, so a stored
+    fields that follow from others and refuses those that disagree. Any `nearest` field is the author's word
+    that every legal configuration is right on every shape. Functions are not stored, so a stored
     schema carries `where` as `where_expression`: "True" if there is none, and None if it cannot travel.
     """
 
@@ -64,6 +65,11 @@ class Schema:
         except (TypeError, ValueError):
             raise InputError(f"config: {knob} takes values such as {spell(values)}, not {raw!r}") from None
 
+    @property
+    def sizes(self) -> tuple[str, ...]:
+        """The fields that say how large a problem is."""
+        return self.nearest or tuple(f.name for f in self.fields if f.kind in ("int", "any"))
+
     def visible(self, shape: Shape) -> Shape:
         """The part of a shape that a call can see."""
         hidden = {f.name for f in self.fields if f.hidden}
@@ -82,6 +88,13 @@ class Schema:
         except (simpleeval.InvalidExpression, ArithmeticError, LookupError, SyntaxError, TypeError):
             return False
 
+    def may_allow(self, config: Config, shape: Shape) -> bool:
+        """As `allows`, but a `where` that could not be stored forbids nothing."""
+        return (self.where is None and self.where_expression is None) or self.allows(config, shape)
+
+    def has_in_space(self, config: Config) -> bool:
+        return all(value in self.space.get(knob, ()) for knob, value in config.items())
+
     def to_json(self) -> dict[str, Any]:
         """Everything but the functions and `target`, which is a place on one machine."""
         return {
@@ -89,6 +102,7 @@ class Schema:
             "fields": [asdict(f) for f in self.fields],
             "space": {knob: list(values) for knob, values in self.space.items()},
             "nearest": list(self.nearest),
+            "nearest_declared": True,
             "where": None if self.where and self.where_expression == "True" else self.where_expression,
         }
 
@@ -96,7 +110,9 @@ class Schema:
     def from_json(cls, data: Mapping[str, Any], target: str = "") -> Self:
         fields = tuple(Field(**Shape(f)) for f in data["fields"])
         space = {knob: tuple(_frozen(v) for v in values) for knob, values in data["space"].items()}
-        return cls(data["name"], fields, space, tuple(data["nearest"]), target, data["where"])
+        # Release 0.1.0 stored fields that it had guessed, which are nobody's word.
+        nearest = tuple(data["nearest"]) if data.get("nearest_declared") else ()
+        return cls(data["name"], fields, space, nearest, target, data["where"])
 
 
 def _frozen(value: Any) -> Any:

@@ -13,6 +13,7 @@ class Loaded:
 
     schema: Schema
     version: str
+    file: str
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ class Compilers:
         for worker in self.workers:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(count)
-        self._jobs: dict[bytes, Future[Failure | None]] = {}
+        self._jobs: dict[tuple[bytes, float], Future[Failure | None]] = {}
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
@@ -40,9 +40,9 @@ class Compilers:
     def submit(self, target: str, job: bytes, timeout_s: float) -> Future[Failure | None]:
         """Shapes that specialise alike send the same job, and share its compile."""
         with self._lock:
-            if job not in self._jobs:
-                self._jobs[job] = self._threads.submit(self._compile, target, job, timeout_s)
-            return self._jobs[job]
+            if (job, timeout_s) not in self._jobs:
+                self._jobs[job, timeout_s] = self._threads.submit(self._compile, target, job, timeout_s)
+            return self._jobs[job, timeout_s]
 
     def _compile(self, target: str, job: bytes, timeout_s: float) -> Failure | None:
         try:

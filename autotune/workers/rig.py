@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, Self
 
 from tiletune.autotune.values.errors import InputError, KernelError
+from tiletune.autotune.values.evidence import USUAL_TIMEOUT_S
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Device, Environment, Trial
 from tiletune.autotune.values.work import Loaded, Problem
@@ -17,7 +18,6 @@ from tiletune.autotune.workers.compilers import Compilers
 from tiletune.autotune.workers.lane import Lane
 from tiletune.autotune.workers.process import ForkServer, WorkerLostError
 
-DEFAULT_TIMEOUT_S = 60.0
 _MOST_INTERPRETERS = 4
 _MOST_COMPILERS = 64
 
@@ -28,7 +28,7 @@ class Rig:
     def __init__(self, timeout_s: float | None = None) -> None:
         if timeout_s is not None and not timeout_s > 0:
             raise InputError(f"--timeout must be a positive number of seconds, not {timeout_s}")
-        self.timeout_s = timeout_s or DEFAULT_TIMEOUT_S
+        self.timeout_s = timeout_s or USUAL_TIMEOUT_S
         self._server = ForkServer()
         self._cores = len(os.sched_getaffinity(0))
         self.compilers = Compilers(self._server, min(max(self._cores - 1, 1), _MOST_COMPILERS))
@@ -89,11 +89,13 @@ class Rig:
             with self._lock:
                 self._users[lane] -= 1
 
-    def compiled(self, lane: Lane, problem: Problem, configs: Sequence[Config]) -> Iterator[Config | Trial]:
+    def compiled(
+        self, lane: Lane, problem: Problem, configs: Sequence[Config], timeout_s: float
+    ) -> Iterator[Config | Trial]:
         """Compiles on all cores. Yields each configuration when it is ready, or the trial of its failure."""
         waiting = {
-            config: [self.compilers.submit(problem.target, job, self.timeout_s) for job in jobs]
-            for config, jobs in zip(configs, lane.compile_jobs(problem, configs, self.timeout_s), strict=True)
+            config: [self.compilers.submit(problem.target, job, timeout_s) for job in jobs]
+            for config, jobs in zip(configs, lane.compile_jobs(problem, configs, timeout_s), strict=True)
         }
         finished = as_completed({future for futures in waiting.values() for future in futures})
         while waiting:
@@ -103,9 +105,7 @@ class Rig:
             for config in ready:
                 failure = next(filter(None, (future.result() for future in waiting.pop(config))), None)
                 yield (
-                    Trial(config, failure[0], detail=failure[1], timeout_s=self.timeout_s)
-                    if failure
-                    else config
+                    Trial(config, failure[0], detail=failure[1], timeout_s=timeout_s) if failure else config
                 )
 
     def interrupt(self) -> None:

@@ -22,10 +22,15 @@ def best(
     kernel: Annotated[Text, Path(openapi_examples={"gemm": {"value": "gemm"}})],
     device: Annotated[Text | None, Query(description="By default, the only one with records.")] = None,
     triton: Annotated[Text | None, Query(description="The version by which `stale` is judged.")] = None,
+    kernel_version: Annotated[
+        Text | None, Query(description="By default, the one that was last run.")
+    ] = None,
 ) -> Response:
     """The best configuration known for a shape, with its evidence; 404 where there is none."""
-    fields = query_fields(request, ("device", "triton"))
-    lookup = Lookup.model_construct(kernel=kernel, shape=fields, device=device, triton=triton)
+    fields = query_fields(request, ("device", "triton", "kernel_version"))
+    lookup = Lookup.model_construct(
+        kernel=kernel, shape=fields, device=device, triton=triton, kernel_version=kernel_version
+    )
     return tagged(request, _answer(request, current_library(request), lookup))
 
 
@@ -46,8 +51,11 @@ def _outcome(request: Request, library: Library, lookup: Lookup) -> dict[str, An
 
 def _answer(request: Request, library: Library, lookup: Lookup) -> dict[str, Any]:
     known_schema(library, lookup.kernel)
-    answer = library.answer(lookup.kernel, lookup.shape, lookup.device, lookup.triton)
+    finding = library.find(lookup.kernel, lookup.shape, lookup.device, lookup.triton, lookup.kernel_version)
+    answer = finding.answer
     request.app.state.metrics.lookups.labels(answer.match if answer else "none").inc()
+    if finding.absence:
+        raise NoAnswerError(f"{lookup.kernel}: {finding.absence}")
     if answer is None:
         place = f" on {lookup.device}" if lookup.device else ""
         tuned = f"devices with records: {', '.join(library.devices(lookup.kernel)) or 'none'}"

@@ -105,7 +105,7 @@ def _shape(schema: Schema, fields: Fields, index: int) -> Shape:
         shape = schema.parse(fields)
     except InputError as error:
         raise InputError(f"shapes.{index}: {error}") from None
-    values = (shape.get(name) for name in schema.nearest)
+    values = (shape.get(name) for name in schema.sizes)
     sizes = [max(v) if isinstance(v, tuple) else v for v in values if isinstance(v, int | tuple)]
     if max(sizes, default=0) > MAX_SIZE or math.prod(sorted(sizes)[-3:]) > MAX_VOLUME:
         limits = f"{MAX_SIZE} for one size, and {MAX_VOLUME} for the product of the three largest"

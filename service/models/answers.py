@@ -37,6 +37,7 @@ class Lookup(Input):
     shape: Shape = Field(default_factory=dict)
     device: Text | None = None
     triton: Text | None = None
+    kernel_version: Text | None = None
 
 
 class Lookups(Input):

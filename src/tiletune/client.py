@@ -45,12 +45,20 @@ class Client:
         self._http.close()
 
     def best(
-        self, kernel: str, /, *, device: str | None = None, triton: str | None = None, **shape: Any
+        self,
+        kernel: str,
+        /,
+        *,
+        device: str | None = None,
+        triton: str | None = None,
+        kernel_version: str | None = None,
+        **shape: Any,
     ) -> Answer | None:
-        """The answer for a shape, or None where nothing is stored. An unknown kernel raises."""
+        """The answer for a shape, or None where nothing is stored or passed. An unknown kernel raises."""
         try:
             path = f"/v1/best/{quote(kernel, safe='')}"
-            return Answer(**self._get(path, {**shape, "device": device, "triton": triton}))
+            asker = {"device": device, "triton": triton, "kernel_version": kernel_version}
+            return Answer(**self._get(path, shape | asker))
         except ServiceError as error:
             if error.code == "no_answer":
                 return None
@@ -63,9 +71,11 @@ class Client:
         *,
         device: str | None = None,
         triton: str | None = None,
+        kernel_version: str | None = None,
     ) -> list[Answer | None]:
         """`best` for each shape, in one request."""
-        lookups = [{"kernel": kernel, "shape": shape, "device": device, "triton": triton} for shape in shapes]
+        asker = {"device": device, "triton": triton, "kernel_version": kernel_version}
+        lookups = [{"kernel": kernel, "shape": shape, **asker} for shape in shapes]
         items = Answers(**self._send("POST", "/v1/best", json={"items": lookups})).items
         for index, item in enumerate(items):
             if item.error and item.error.code != "no_answer":

@@ -98,10 +98,10 @@ def test_a_withdrawal_is_seen_by_the_next_request_whatever_the_client_holds(serv
     held = {"If-None-Match": service.get("/v1/best/fragile?n=8").headers["ETag"]}
     unchanged = service.get("/v1/best/fragile?n=8", headers=held)
     assert (unchanged.status_code, unchanged.content) == (304, b"")
-    assert load_winners(service.get("/v1/winners?kernel=fragile").json()).standings[0].winners
+    assert load_winners(service.get("/v1/winners?kernel=fragile").json()).evidence[0].winners
     withdraw(store, study, {"block": 1})
     refusal(service.get("/v1/best/fragile?n=8", headers=held), 404)
-    assert not load_winners(service.get("/v1/winners?kernel=fragile").json()).standings[0].winners
+    assert not load_winners(service.get("/v1/winners?kernel=fragile").json()).evidence[0].winners
 
 
 def test_a_batch_answers_in_order_and_one_bad_item_spoils_nothing(service):

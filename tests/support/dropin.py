@@ -30,7 +30,7 @@ def statuses(db, knob):
 
 def winner(db):
     with Store.open(db, read_only=True) as store:
-        (standing,) = store.standings().items
+        (standing,) = store.evidence()
     return max((winner.trial for winner in standing.winners), key=lambda trial: trial.measured_at)
 
 

@@ -40,8 +40,8 @@ def passed(block, latency_us=10.0, phase="final", **more):
     return _trial(block, "ok", phase, latency_us=latency_us, spread=0.01, error=0.001, timer="graph", **more)
 
 
-def failed(block, status="crashed", phase="screen", detail="it failed"):
-    return _trial(block, status, phase, detail=detail)
+def failed(block, status="crashed", phase="screen", detail="it failed", **more):
+    return _trial(block, status, phase, detail=detail, **more)
 
 
 def winning_block(store, of):

@@ -32,6 +32,7 @@ def _scale(x, out, factor, n, BLOCK: tl.constexpr):
     inputs=lambda device, n: (torch.randn(n, device=device), 2.0),
     reference=lambda x, factor: x * factor,
     key=lambda x, factor: {"n": x.numel()},
+    nearest=["n"],
 )
 def scale(x, factor, *, block, num_warps):
     out = torch.empty_like(x)

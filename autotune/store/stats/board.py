@@ -17,6 +17,7 @@ from tiletune.autotune.store import tables as t
 from tiletune.autotune.store.stats import shapes
 from tiletune.autotune.store.stats.shapes import ShapeRow, State
 from tiletune.autotune.store.store import Store
+from tiletune.autotune.values.records import Status
 
 T = TypeVar("T")
 Order = Literal["newest", "latency", "-latency", "gain", "-gain", "torch", "-torch"]
@@ -28,6 +29,11 @@ _COLUMNS = {
 }
 _VERSIONS = sa.select(t.kernels.c.name, t.kernels.c.version)
 _ENVIRONMENTS = sa.select(t.devices.c.id, t.devices.c.environment_id)
+_FAULTS = (
+    sa.select(sa.func.count(), sa.func.max(t.trials.c.id))
+    .join(t.withdrawals, t.withdrawals.c.trial_id == t.trials.c.id)
+    .where(t.trials.c.status.in_([Status.WRONG, Status.CRASHED]))
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,8 +101,9 @@ class Board:
 
     def _catch_up(self, connection: sa.Connection) -> None:
         revision = revisions.current(connection)
-        present = {tuple(row) for query in (_VERSIONS, _ENVIRONMENTS) for row in connection.execute(query)}
-        # Another kernel version or environment changes what is stale without touching any shape.
+        queries = _VERSIONS, _ENVIRONMENTS, _FAULTS
+        present = {(index, *row) for index, query in enumerate(queries) for row in connection.execute(query)}
+        # Each of those can change what is stale or served for a shape without touching it.
         if revision < self._revision or not self._present <= present:
             self._groups, self._revision = {}, 0
         news: dict[tuple[str, str], dict[str, ShapeRow]] = defaultdict(dict)

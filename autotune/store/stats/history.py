@@ -57,12 +57,27 @@ class Judgement:
 
 @dataclass(frozen=True, slots=True)
 class History:
-    """Studies and their readings come oldest first, verdicts newest first. `withdrawn` is never served."""
+    """Studies come oldest first, verdicts newest first. `withdrawn` is under the latest version."""
 
     standing: ShapeRow
     studies: list[Era]
     verdicts: list[Judgement]
     withdrawn: list[Mapping[str, Any]]
+
+
+# What never fitted in a search was never served either, and so is not worth naming.
+_WITHDRAWN = (
+    sa.select(t.trials.c.config)
+    .select_from(t.withdrawals.join(t.shapes).join(t.trials, t.trials.c.id == t.withdrawals.c.trial_id))
+    .join(t.studies, t.studies.c.id == t.trials.c.study_id)
+    .join(t.kernels, (t.kernels.c.name == t.shapes.c.kernel) & (t.kernels.c.version == t.studies.c.version))
+    .where(t.shapes.c.key == sa.bindparam("key"))
+    .where(
+        t.trials.c.status.concat("").in_([Status.WRONG, Status.CRASHED]) | (t.trials.c.phase != Phase.SCREEN)
+    )
+    .distinct()
+    .order_by(t.trials.c.config)
+)
 
 
 def history(store: Store, key: str) -> History | None:
@@ -72,10 +87,9 @@ def history(store: Store, key: str) -> History | None:
             return None
         query = sa.select(t.studies, *rows.ENVIRONMENT).select_from(rows.STUDIES).where(t.shapes.c.key == key)
         studies = [_era(connection, row) for row in connection.execute(query.order_by(t.studies.c.id)).all()]
-        barred = connection.scalars(
-            sa.select(t.withdrawals.c.config).join(t.shapes).where(t.shapes.c.key == key)
+        withdrawn: list[Mapping[str, Any]] = list(
+            map(rows.config, connection.scalars(_WITHDRAWN, {"key": key}))
         )
-        withdrawn: list[Mapping[str, Any]] = [rows.config(text) for text in sorted(barred)]
         return History(standing, studies, _verdicts(connection, studies), withdrawn)
 
 

@@ -26,7 +26,7 @@ def test_every_shape_ends_with_its_winner_though_a_node_is_killed_in_the_middle(
     assert len({rig for node, rig, _ in work if node == "lasting"}) == 1, "a node keeps its rig"
 
     with Store.open(tmp_path / "results.db") as store:
-        assert [len(standing.winners) for standing in store.standings().items] == [1] * len(results)
+        assert [len(evidence.winners) for evidence in store.evidence()] == [1] * len(results)
         assert not [stored for stored in store.trials().items if not stored.trial.ok]
         assert store.kernels()["scale"].schema.target == f"{tmp_path}/code/my.py:scale"
 

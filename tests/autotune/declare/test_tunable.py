@@ -35,7 +35,7 @@ def test_fields_take_their_types_and_defaults_from_inputs():
         "mode": "sum",
     }
     assert kernel.arguments(shape)["dtype"] is torch.float16
-    assert kernel.schema.nearest == ("n",)
+    assert kernel.schema.nearest == ()
 
 
 def test_an_untuned_call_takes_the_first_legal_values_and_config_overrides_some():

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.made_up import SCHEMA, failed, passed, study
+from support.made_up import NEW, SCHEMA, failed, passed, study
 from support.winners import exported
 from tiletune.autotune.exchange.document import checksum, from_document, read_file, to_document, to_text
 from tiletune.autotune.exchange.winners_file import load_winners
@@ -15,15 +15,15 @@ def text(store, **options):
     return "".join(to_text(store.snapshot(**options)))
 
 
-def test_the_winners_file_gives_the_standings_that_the_store_gives(tuned):
-    kernels, devices, standings = load_winners(json.loads(json.dumps(exported(tuned))))
-    assert standings == tuned.standings().items
+def test_the_winners_file_gives_the_shapes_that_the_store_gives(tuned):
+    kernels, devices, shapes = load_winners(json.loads(json.dumps(exported(tuned))))
+    assert shapes == tuned.evidence()
     assert devices == tuned.devices()
     assert kernels["scale"].schema.to_json() == SCHEMA.to_json()
 
 
 def test_only_the_evidence_travels_unless_all_is_asked_for(tuned):
-    assert (text(tuned).count('"uid"'), text(tuned, everything=True).count('"uid"')) == (4, 9)
+    assert (text(tuned).count('"uid"'), text(tuned, everything=True).count('"uid"')) == (7, 9)
     assert json.loads(text(tuned)) == exported(tuned)
     assert from_document(json.loads(text(tuned, everything=True))) == tuned.snapshot(everything=True)
 
@@ -89,6 +89,6 @@ def test_a_damaged_or_newer_file_is_refused_with_the_place(tuned, tmp_path, dama
 def test_a_winner_is_not_served_beside_its_withdrawal(source):
     source.record(study(), [passed(64)])
     before = to_document(source.snapshot())
-    source.record(study(version="v2"), [failed(64, "wrong")])
+    source.record(study(environment=NEW), [failed(64, "wrong")])
     before["studies"] += to_document(source.snapshot())["studies"]
-    assert [standing.winners for standing in load_winners(before).standings] == [()]
+    assert [evidence.winners for evidence in load_winners(before).evidence] == [()]

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 
 from support.made_up import GPU, NEW, OLD, SCHEMA, config, failed, passed, study, winning_block
-from tiletune.autotune.store.stored import Merged, StoredKernel
+from tiletune.autotune.store.stored import Merged
 from tiletune.autotune.sweep.verdicts import tuned_figure
 from tiletune.autotune.values.records import Timing
 
 
-@pytest.mark.parametrize(("everything", "trials"), [(False, 4), (True, 9)])
+@pytest.mark.parametrize(("everything", "trials"), [(False, 7), (True, 9)])
 def test_an_import_brings_all_that_was_exported_and_a_second_changes_nothing(
     tuned, store, everything, trials
 ):
@@ -20,7 +20,7 @@ def test_an_import_brings_all_that_was_exported_and_a_second_changes_nothing(
     assert store.merge(snapshot) == tuned.merge(snapshot) == Merged(0, 0)
     assert store.revision() == revision
     assert store.snapshot(everything=True) == snapshot
-    assert store.standings().items == tuned.standings().items
+    assert store.evidence() == tuned.evidence()
     assert store.search_finished(study(), "search") == everything
 
 
@@ -30,7 +30,7 @@ def test_an_import_that_brings_only_a_baseline_is_seen_by_readers(tuned, store):
     tuned.record_baselines(study(), {"torch": Timing(30.0)})
     assert store.merge(tuned.snapshot()) == Merged(0, 0)
     assert store.baselines(study())["torch"].latency_us == 30.0
-    assert [standing.shape for standing in store.standings(since=seen).items] == [study().shape]
+    assert [evidence.shape for evidence in store.evidence(since=seen)] == [study().shape]
 
 
 @pytest.mark.parametrize("validated_in", [study(), study(environment=NEW)], ids=["same", "upgraded"])
@@ -42,7 +42,7 @@ def test_a_slower_winner_is_still_held_against_its_tuned_latency(
         store.record(study(), [passed(64, latency_us, phase)])
     store.record(validated_in, [passed(64, 13.0, "validation")])
     source.merge(store.snapshot())
-    history = [trial for _, trial in source.history("scale", study().shape, GPU)]
+    history = source.history("scale", study().shape, GPU)
     winner = source.winner(validated_in)
     assert (winner.trial.latency_us, tuned_figure(winner, history).latency_us) == (13.0, tuned_us)
     assert len(history) == (2 if validated_in == study() else 3)
@@ -79,20 +79,24 @@ def test_a_withdrawal_travels_and_a_later_pass_lifts_it(source, store):
     source.record(study(environment=NEW), [failed(64, "crashed", "validation")])
     seen = store.revision()
     store.merge(source.snapshot())
-    [standing] = store.standings(since=seen).items
-    assert (standing.winners, standing.withdrawn) == ((), {config(64)})
+    [evidence] = store.evidence(since=seen)
+    assert (evidence.winners, [each.trial.config for each in evidence.failures]) == ((), [config(64)])
 
     source.record(study(environment=NEW), [passed(64, phase="validation")])
     store.merge(source.snapshot())
-    assert store.standings().items == source.standings().items
+    [evidence] = store.evidence()
+    assert ([each.study for each in evidence.winners], evidence.failures) == (
+        [study(environment=NEW), study()],
+        (),
+    )
 
 
 def test_an_older_withdrawal_does_not_bar_what_has_passed_since(source, store):
     source.record(study(), [failed(64, "wrong")])
-    store.record(study(version="v2"), [passed(64)])
+    store.record(study(), [passed(64)])
     store.merge(source.snapshot())
-    [standing] = store.standings().items
-    assert (len(standing.winners), standing.withdrawn) == (1, set())
+    [evidence] = store.evidence()
+    assert (len(evidence.winners), evidence.failures) == (1, ())
 
 
 @pytest.mark.parametrize("theirs_is_later", [False, True])
@@ -107,5 +111,6 @@ def test_the_side_with_the_last_trial_says_what_is_current_but_not_where_the_ker
         side.record(study(version=version, environment=environment), [passed(64)])
     store.merge(source.snapshot())
     _, version, environment, _ = sides[-1]
-    assert store.kernels() == {"scale": StoredKernel(SCHEMA, version)}
+    kernel = store.kernels()["scale"]
+    assert (kernel.schema, kernel.version, kernel.versions.keys()) == (SCHEMA, version, {"ours", "theirs"})
     assert store.devices()[0].environment == environment

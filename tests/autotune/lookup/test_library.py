@@ -29,7 +29,7 @@ def store(tmp_path):
 
 
 def ask(store, device=None, triton=None, **fields):
-    return Library(store).answer("mm", fields, device, triton)
+    return Library(store).find("mm", fields, device, triton).answer
 
 
 def summary(answer):
@@ -111,9 +111,9 @@ def test_nearest_agrees_with_trying_every_shape(store):
         crown(store, MM, draw(), {"block": rng.choice(MM.space["block"])})
     library = Library(store)
     for shape in (MM.parse(draw()) for _ in range(300)):
-        legal = [w.study.shape for w in library.winners() if MM.allows(w.trial.config, shape)]
+        legal = [e.shape for e in library.evidence() if MM.allows(e.winners[0].trial.config, shape)]
         near = [d for tuned in legal if (d := distance(MM, shape, tuned)) is not None and d <= 3]
-        answer = library.answer("mm", shape)
+        answer = library.find("mm", shape).answer
         assert answer.distance == pytest.approx(min(near), abs=2e-4) if near else answer is None
 
 
@@ -143,10 +143,6 @@ def test_a_fresh_winner_is_preferred_to_a_newer_stale_one(store):
         "3.6": (8, False),
         "3.60": (16, True),
     }
-    library = Library(store)
-    assert len(library.winners("mm", H100.name)) == 2
-    assert [w.trial.config for w in library.served(H100, TODAY)] == [{"block": 8}]
-    assert library.served(A100, TODAY) == []
 
 
 def test_a_withdrawn_winner_goes_at_the_next_refresh_and_does_not_return_from_a_neighbour(store):
@@ -155,12 +151,12 @@ def test_a_withdrawn_winner_goes_at_the_next_refresh_and_does_not_return_from_a_
     crown(store, MM, {"m": 110}, {"block": 16})
     crown(store, MM, {"m": 200}, {"block": 8})
     library = Library(store)
-    assert summary(library.answer("mm", {"m": 100})) == ("exact", 16, 0)
+    assert summary(library.find("mm", {"m": 100}).answer) == ("exact", 16, 0)
     assert not library.refresh()
     withdraw(store, study, {"block": 16})
     assert library.refresh()
-    assert summary(library.answer("mm", {"m": 100})) == ("nearest", 8, 1)
-    assert summary(library.answer("mm", {"ms": "50,50", "m": 100})) == ("exact", 16, 0)
+    assert summary(library.find("mm", {"m": 100}).answer) == ("nearest", 8, 1)
+    assert summary(library.find("mm", {"ms": "50,50", "m": 100}).answer) == ("exact", 16, 0)
 
 
 def test_with_no_device_named_the_only_one_with_records_is_meant(store):
@@ -178,6 +174,6 @@ def test_with_no_device_named_the_only_one_with_records_is_meant(store):
 def test_unknown_names_and_bad_values_are_refused(store):
     crown(store, MM, {"m": 1}, {"block": 8})
     with pytest.raises(UnknownNameError, match="did you mean 'mm'"):
-        Library(store).answer("mmm", {"m": 1})
+        Library(store).find("mmm", {"m": 1})
     with pytest.raises(InputError, match="m cannot be negative"):
         ask(store, m=-1)

@@ -33,7 +33,7 @@ DECLARATION = {
 }
 
 
-@tiletune.tunable(**DECLARATION, key=lambda x: {"n": x.numel()}, name="keyed")
+@tiletune.tunable(**DECLARATION, key=lambda x: {"n": x.numel()}, name="keyed", nearest=["n"])
 def block_of(x, *, block):
     return block
 

@@ -31,7 +31,7 @@ def store(tmp_path, monkeypatch):
 
 
 def ask(store, n):
-    answer = Library(store).answer(SCHEMA.name, {"n": n}, H100.name)
+    answer = Library(store).find(SCHEMA.name, {"n": n}, H100.name).answer
     return answer and (answer.match, answer.winner.shipped)
 
 
@@ -41,8 +41,8 @@ def test_shipped_winners_answer_within_a_factor_of_two(store):
 
 def test_shipped_winners_count_for_nothing_but_look_ups(store):
     library = Library(store)
-    assert library.answer(SCHEMA.name, {"n": N}) is None
-    assert library.winners() == library.served(H100, TODAY) == library.devices(SCHEMA.name) == []
+    assert library.find(SCHEMA.name, {"n": N}).answer is None
+    assert library.evidence() == library.devices(SCHEMA.name) == []
 
 
 def test_the_users_own_winner_is_preferred_unless_it_matches_worse(store):
@@ -68,7 +68,7 @@ def test_shipped_winners_can_be_left_out(store, monkeypatch):
 
 def test_under_another_driver_a_shipped_winner_is_stale_but_served(store):
     call = Call(SCHEMA, lambda: "v1", H100.name, TODAY, SCHEMA.parse({"n": N}))
-    assert not Library().answer_call(call, exact_only=True).stale
+    assert not Library().find_for_call(call, exact_only=True).answer.stale
     upgraded = replace(call, environment=replace(TODAY, driver="590.1"))
-    assert Library().answer_call(upgraded).stale
-    assert Library().answer_call(upgraded, exact_only=True) is None
+    assert Library().find_for_call(upgraded).answer.stale
+    assert Library().find_for_call(upgraded, exact_only=True).answer is None

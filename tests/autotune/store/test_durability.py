@@ -28,13 +28,12 @@ def counted(store):
 
 
 def follow(store, busy):
-    """The standings as a reader has them who only ever asks for changes."""
+    """The shapes as a reader has them who only ever asks for changes."""
     seen, revision, last = {}, 0, False
     while not last:
         last = not busy()
-        changes = store.standings(since=revision)
-        seen |= {standing.shape: standing for standing in changes.items}
-        revision = changes.revision
+        since, revision = revision, store.revision()
+        seen |= {evidence.shape: evidence for evidence in store.evidence(since=since)}
         time.sleep(0.002)
     return seen
 
@@ -56,8 +55,9 @@ def test_64_processes_create_and_fill_one_database_and_a_reader_misses_no_change
             assert crowd.returncode == 0, output.result()[1]
             assert len(store.trials().items) == counted(store) == 3 * WRITERS + 2 * SHARED_SHAPES
             assert len(seen) == WRITERS + SHARED_SHAPES
-            assert seen == {standing.shape: standing for standing in store.standings().items}
-    assert not any(w.trial.config in each.withdrawn for each in seen.values() for w in each.winners)
+            assert seen == {evidence.shape: evidence for evidence in store.evidence()}
+    for each in seen.values():
+        assert not {w.trial.config for w in each.winners} & {f.trial.config for f in each.failures}
 
 
 def test_threads_share_one_store(store):
@@ -66,7 +66,7 @@ def test_threads_share_one_store(store):
         seen = follow(store, lambda: not all(write.done() for write in writes))
     assert [write.exception() for write in writes] == [None] * 120
     assert len(store.trials().items) == counted(store) == 120
-    assert seen == {standing.shape: standing for standing in store.standings().items}
+    assert seen == {evidence.shape: evidence for evidence in store.evidence()}
 
 
 def assert_whole(source, acknowledged):

@@ -185,7 +185,7 @@ from tiletune.autotune.store.store import Store
 Store.open(sys.argv[1], read_only=True).close()  # imports all that it needs while it may
 if os.getuid() == 0:
     os.setuid(65534)
-print(len(Store.open(sys.argv[1], read_only=True).standings().items))
+print(len(Store.open(sys.argv[1], read_only=True).evidence()))
 Store.open(sys.argv[1])
 """
 

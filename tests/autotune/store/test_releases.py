@@ -6,6 +6,9 @@ interpreter, and its `export --all` of that. Add a folder at a release, and neve
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import sqlalchemy as sa
@@ -14,8 +17,12 @@ from alembic.migration import MigrationContext
 
 from support.cli import ROOT, tiletune_json
 from tiletune.autotune.exchange.document import read_file
+from tiletune.autotune.lookup import sources
+from tiletune.autotune.lookup.library import Library
+from tiletune.autotune.lookup.query import Call
 from tiletune.autotune.store import tables
 from tiletune.autotune.store.store import Store
+from tiletune.autotune.values.fields import Field
 from tiletune.migrations import VERSION_TABLE
 
 
@@ -39,7 +46,7 @@ def test_the_export_is_imported_whole(release, store):
     store.merge(read_file(release / "export.json"))
     stored = {item.trial.uid: (item.trial.config, item.trial.latency_us) for item in store.trials().items}
     assert stored == {t["uid"]: (t["config"], t["latency_us"]) for each in studies for t in each["trials"]}
-    winners = {winner.trial.uid for standing in store.standings().items for winner in standing.winners}
+    winners = {winner.trial.uid for evidence in store.evidence() for winner in evidence.winners}
     assert winners == {each["winner"] for each in studies}
 
 
@@ -47,3 +54,41 @@ def test_the_export_is_imported_whole(release, store):
 def test_both_answer_a_look_up_as_they_are(release, name):
     answer = tiletune_json("best", "scale", "n=384", "--device", "interpreter", "--db", release / name)
     assert (answer["config"], answer["match"]) == ({"block": 128}, "exact")
+
+
+@pytest.mark.parametrize("name", ["results.db", "export.json"])
+def test_a_field_that_is_added_with_a_default_hides_no_winner(release, name):
+    with Store.open(release / "new.db") as store:
+        store.merge(read_file(release / "export.json"))
+        old = store.kernels()["scale"]
+    library = sources.named(release / name).read(5.0)
+    study = library.evidence("scale")[0].winners[0].study
+    grown = replace(old.schema, fields=(*old.schema.fields, Field("format", "str", "plain")))
+
+    def answer(**more):
+        shape = grown.parse({**study.shape, **more})
+        call = Call(grown, lambda: study.version, study.device.name, study.environment, shape)
+        return library.find_for_call(call).answer
+
+    assert (answer().match, answer().winner.study) == ("exact", study)
+    assert answer(format="fp8") is None
+
+
+def test_a_winner_that_a_broken_branch_took_away_under_0_1_0_comes_back(tmp_path):
+    db = shutil.copy(ROOT / "tests/fixtures/0.1.0/results.db", tmp_path)
+    with closing(sqlite3.connect(db)) as old:
+        old.executescript("""
+            INSERT INTO studies
+            VALUES (3, 1, 'branch', 1, NULL, NULL, NULL, NULL, 0, 1, 0, 0, 0, '2026-12-26');
+            INSERT INTO trials (id, uid, study_id, kernel, config, status, phase, detail, checked_by,
+                throttle, measured_at)
+            VALUES (99, 'f', 3, 'scale', '{"block":128}', 'wrong', 'screen', '', 'reference', '',
+                '2026-12-26');
+            INSERT INTO withdrawals VALUES (99, 1, '{"block":128}');
+            DELETE FROM winners WHERE study_id = 1;
+        """)
+    with Store.open(db) as store:
+        library = Library(store)
+    assert library.find("scale", {"n": 384}).answer.config == {"block": 128}
+    assert "nothing passed" in library.find("scale", {"n": 384}, version="branch").absence
+    assert library.find("scale", {"n": 385}).answer is None  # that release guessed `nearest`

@@ -65,7 +65,7 @@ def test_the_latest_kernel_version_and_environment_are_noted(store):
         store.save_kernel(SCHEMA, version)
         store.note_device(GPU, environment)
     store.record_limits(GPU, Limits(3e12, 7e14, 4.1))
-    assert store.kernels() == {"scale": StoredKernel(SCHEMA, "v2")}
+    assert store.kernels() == {"scale": StoredKernel(SCHEMA, "v2", {"v1": SCHEMA})}
     assert store.devices() == [StoredDevice(GPU, NEW, Limits(3e12, 7e14, 4.1))]
 
 
@@ -106,7 +106,7 @@ def test_related_studies_are_the_kernels_others_with_a_winner_newest_first(store
 
 def test_a_shapes_history_spans_versions_and_environments(store):
     events = [(study(), passed(64)), (study(environment=NEW), failed(64)), (study(version="v2"), passed(128))]
-    for each, trial in [*reversed(events), (study(device=OTHER_GPU), passed(64))]:
+    for each, trial in [*events, (study(device=OTHER_GPU), passed(64))]:
         store.record(each, [trial])
     assert store.history("scale", study().shape, GPU) == events
 

@@ -105,3 +105,17 @@ def test_a_winner_that_where_has_come_to_forbid_is_replaced(desk):
     desk.edit("    key=", "    where=lambda config, shape: config['block'] > 512,\n    key=")
     assert counts(desk, *only) == (0, 1)
     assert desk.json("best", "scale", "n=100")["config"]["block"] == 1024
+
+
+def test_a_winner_that_fails_under_the_same_version_ends_the_trust_in_stored_trials(desk):
+    gain = desk.folder / "gain.txt"
+    gain.write_text("1")
+    desk.edit("    return out", f"    return out * int(open({str(gain)!r}).read())")
+    first = desk.result("tune", desk.scale, "n=3000")
+    gain.write_text("2")
+    printed = desk.run("tune", desk.scale, "n=3000", status=1)
+    assert "the stored winner is now wrong" in printed.stderr
+    assert "nothing passed" in desk.run("best", "scale", "n=3000", status=1).stderr
+    gain.write_text("1")
+    again = desk.result("tune", desk.scale, "n=3000")
+    assert (again["best"]["kernel_version"], again["failed"]) == (first["best"]["kernel_version"], 0)

@@ -7,9 +7,11 @@ from xml.etree import ElementTree
 import pytest
 import sqlalchemy as sa
 
+from support.made_up import study
 from tiletune.autotune.store import tables
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.verdicts import change, tuned_figure, verdict_for
+from tiletune.autotune.values import evidence
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Device, Environment, Phase, Status, Trial, Winner
 
@@ -34,7 +36,7 @@ def break_blocks(desk, condition):
 def copy_winner(desk, **changes):
     """Stores the winner again, as if it had been measured on another device or under other software."""
     with Store.open(desk.db) as store:
-        (tuned,) = store.standings().items[0].winners
+        (tuned,) = store.evidence()[0].winners
         study = dataclasses.replace(tuned.study, **changes)
         store.open_study(study, tuned.workload)
         store.record(study, [dataclasses.replace(tuned.trial, uid="0" * 32)])
@@ -54,7 +56,7 @@ def test_a_winner_that_is_the_default_stays_level_with_it(desk, shape):
     desk.result("tune", desk.scale, shape, *(f"--set={knob}={value}" for knob, value in default.items()))
     latency_us = desk.result("validate")["latency_us"]
     with Store.open(desk.db) as store:
-        (winner,) = store.standings().items[0].winners
+        (winner,) = store.evidence()[0].winners
         assert store.baselines(winner.study)["default"].latency_us == latency_us
 
 
@@ -73,7 +75,10 @@ def test_where_everything_broke_nothing_is_served_and_the_next_validation_fails_
     break_blocks(desk, "BLOCK > 0")
     assert "nothing is served in its place" in desk.run("validate", status=1).stdout
     desk.run("best", "scale", shape, status=1)
-    assert f"scale {shape} has no winner left" in desk.run("validate", status=1).stderr
+    assert desk.result("validate", status=1)["verdict"] == "broken"
+    desk.edit(" + (1.0 if BLOCK > 0 else 0.0)", "")
+    assert desk.result("validate")["verdict"] == "same"
+    assert desk.json("best", "scale", shape)["config"] == winner
 
 
 def test_a_benchmark_that_finds_the_winner_broken_says_so_and_replaces_it(desk, shape, winner):
@@ -115,7 +120,7 @@ def test_a_winner_that_passes_under_a_new_version_stops_being_stale(desk, shape,
 
 def test_a_winner_that_passes_under_a_new_triton_stops_being_stale(desk, shape, winner):
     with Store.open(desk.db) as store:
-        (tuned,) = store.standings().items[0].winners
+        (tuned,) = store.evidence()[0].winners
     desk.db = desk.folder / "older.db"
     older = dataclasses.replace(tuned.study, environment=Environment("3.1.0", "2.5.0"))
     with Store.open(desk.db) as store:
@@ -136,8 +141,8 @@ def test_a_winner_is_carried_over_once_to_a_kernel_that_gained_a_field_and_a_kno
     desk.edit("num_warps):", "num_warps, stages):")
     assert desk.result("validate")["verdict"] == "same"
     assert desk.json("best", "scale", shape)["config"] == winner | {"stages": 2}
-    verdicts = {"factor" in result["shape"]: result["verdict"] for result in desk.json("validate")["results"]}
-    assert verdicts == {True: "same", False: "skipped"}
+    result = desk.result("validate")
+    assert (result["shape"]["factor"], result["verdict"]) == (2.0, "same")
 
 
 def test_a_kernel_whose_file_is_gone_is_skipped_until_its_new_place_is_named(desk, shape, winner):
@@ -149,6 +154,42 @@ def test_a_kernel_whose_file_is_gone_is_skipped_until_its_new_place_is_named(des
     assert desk.json("best", "scale", shape)["config"] == winner
     assert desk.result("validate", f"{moved}:scale")["verdict"] == "same"
     assert desk.result("validate")["verdict"] == "same"
+
+
+def test_a_kernel_that_no_longer_imports_fails_although_another_passes(desk, winner):
+    desk.run("tune", "fill_random", "n=64", "--budget", 1)
+    desk.edit("import tiletune", "import tiletune, gone_in_an_upgrade")
+    report = desk.folder / "report.xml"
+    assert "--allow-skips" in desk.run("validate", "--junit", report, status=1).stderr
+    assert "gone_in_an_upgrade" in ElementTree.parse(report).find("testcase/failure").get("message")
+    desk.run("validate", "--allow-skips")
+    desk.edit(", gone_in_an_upgrade", "")
+    desk.run("validate")
+
+
+def test_the_working_directorys_own_copy_is_checked_and_named(desk, winner, monkeypatch):
+    branch = desk.folder / "branch"
+    (branch / ".git").mkdir(parents=True)
+    (branch / "my.py").write_text(desk.file.read_text().replace("* factor\n", "* factor + 1\n"))
+    monkeypatch.chdir(branch)
+    assert str(branch / "my.py") in desk.run("validate", status=1).stderr
+    monkeypatch.chdir(desk.folder)
+    result = desk.result("validate")
+    assert (result["file"], result["config"], result["verdict"]) == (str(desk.file), winner, "same")
+
+
+def test_a_limit_that_is_merely_short_withdraws_nothing(desk, shape, winner):
+    assert desk.result("validate", "--timeout", 0.001)["verdict"] == "same"
+    assert desk.json("best", "scale", shape)["config"] == winner
+
+
+def test_a_real_hang_withdraws_the_winner(desk, shape, monkeypatch):
+    monkeypatch.setattr(evidence, "USUAL_TIMEOUT_S", 1.0)
+    hung = desk.result("tune", desk.scale, shape, "--timeout", 6)["best"]["config"]
+    desk.edit("    out = torch", f"    while block == {hung['block']}:\n        pass\n    out = torch")
+    result = desk.result("validate", "--timeout", 0.5, status=1)
+    assert (result["verdict"], result["detail"]) == ("broken", "timeout: no result within 6 s")
+    assert desk.json("best", "scale", shape)["config"] == result["replacement"] != hung
 
 
 def test_a_reference_that_now_raises_withdraws_nothing(desk, shape, winner):
@@ -236,5 +277,5 @@ def test_the_verdict_allows_for_the_state_of_the_card(latency_us, yardstick_us, 
 
 def test_small_slowdowns_add_up_since_each_is_held_against_the_tuned_figure():
     history = [timed(90, phase=Phase.SCREEN), timed(100), timed(105, phase=Phase.VALIDATION)]
-    before = tuned_figure(Winner(None, history[-1]), history)
+    before = tuned_figure(Winner(study(), history[-1]), [(study(), trial) for trial in history])
     assert verdict_for(change(before, timed(110))) == "slower"

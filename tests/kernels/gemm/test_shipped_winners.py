@@ -15,8 +15,8 @@ from tiletune.kernels.gemm.schema import GROUPED, SPECIALISED
 
 def shipped():
     for file in sorted((ROOT / "kernels/gemm/winners").glob("*.json")):
-        _, _, standings = load_winners(json.loads(file.read_bytes()))
-        yield from (winner for standing in standings for winner in standing.winners)
+        _, _, shapes = load_winners(json.loads(file.read_bytes()))
+        yield from (winner for evidence in shapes for winner in evidence.winners)
 
 
 def call_each():

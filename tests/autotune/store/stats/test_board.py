@@ -29,7 +29,7 @@ def test_each_shape_shows_its_state_and_the_winner_that_a_look_up_gives(store):
         assert row.state == ("current" if state == "simulated" else state)
         assert row.simulated is (state == "simulated")
         if state != "untuned":
-            answer = library.answer("matmul", study.shape, study.device.name)
+            answer = library.find("matmul", study.shape, study.device.name).answer
             assert (row.config, row.stale, row.measured_at) == (
                 answer.config,
                 answer.stale,
@@ -55,11 +55,14 @@ def test_a_board_follows_every_kind_of_change(store):
     assert row().state == "stale"
     store.note_device(H100, TODAY)
     assert row().state == "current"
-    store.record_validation(Validation(store.winner(study), Verdict.SLOWER), None)
+    store.record_validation(Validation(store.winner(study), Verdict.SLOWER, "", study), None)
     assert row().state == "slower"
     store.record_validation(Validation(store.winner(study), Verdict.SKIPPED), None)
+    assert row().state == "slower"
     store.save_kernel(MATMUL, "v2")
-    assert (row().state, row().is_in("stale")) == ("slower", True)
+    assert row().state == "stale"
+    store.save_kernel(MATMUL, "v1")
+    assert row().state == "slower"
     validate(store, study, "broken")
     assert (row().state, row().config) == ("broken", None)
     tune(store, 10)
