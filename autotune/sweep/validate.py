@@ -41,7 +41,7 @@ def validate(
         if study.device not in rig.devices:
             return skipped(f"this machine has no {study.device.name}", excused=True)
         if winner.trial.check != "reference":
-            return skipped("a kernel under triton_autotune runs only in its own program", excused=True)
+            return skipped("only its own program can run it: use `tiletune run --validate`", excused=True)
         kernel = load(study.kernel)
         try:
             request = Request(kernel, kernel.schema.parse(study.shape), winner.workload.name)
