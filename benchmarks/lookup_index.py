@@ -13,8 +13,8 @@ import tracemalloc
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from tiletune.autotune.lookup.index import Index, distance
-from tiletune.autotune.lookup.library import Library
+from tiletune.autotune.lookup.index import EvidenceIndex, distance
+from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.values.catalog import builtin_schemas
 from tiletune.autotune.values.evidence import ShapeEvidence
 from tiletune.autotune.values.mappings import Config, Shape
@@ -30,18 +30,18 @@ def draw(count: int, rng: random.Random) -> list[Shape]:
     return [SCHEMA.parse({side: round(2 ** rng.uniform(6, 14)) for side in "mnk"}) for _ in range(count)]
 
 
-def library_of(shapes: Sequence[Shape]) -> Library:
+def library_of(shapes: Sequence[Shape]) -> WinnerLookup:
     def evidence(shape: Shape) -> ShapeEvidence:
         study = Study(SCHEMA.name, "made-up", shape, DEVICE, ENVIRONMENT)
         return ShapeEvidence(
             SCHEMA.name, DEVICE, shape, (Winner(study, Trial(CONFIG, Status.OK, Phase.FINAL, 1)),)
         )
 
-    index = Index()
+    index = EvidenceIndex()
     index.update({}, [], map(evidence, shapes))
-    library = Library(index=index)
-    library.find(SCHEMA.name, shapes[0])  # arranges the index
-    return library
+    lookup = WinnerLookup(index=index)
+    lookup.find(SCHEMA.name, shapes[0])  # arranges the index
+    return lookup
 
 
 def each_us(ask: Callable[[Shape], object], shapes: Sequence[Shape]) -> float:
@@ -51,9 +51,9 @@ def each_us(ask: Callable[[Shape], object], shapes: Sequence[Shape]) -> float:
     return (time.thread_time() - start) / len(shapes) * 1e6
 
 
-def one_round(library: Library, tuned: Sequence[Shape], rng: random.Random) -> dict[str, float]:
+def one_round(lookup: WinnerLookup, tuned: Sequence[Shape], rng: random.Random) -> dict[str, float]:
     def ask(shape: Shape) -> object:
-        return library.find(SCHEMA.name, shape)
+        return lookup.find(SCHEMA.name, shape)
 
     return {
         "exact": each_us(ask, rng.sample(tuned, QUERIES)),
@@ -70,8 +70,8 @@ def main() -> None:
         built[size] = library_of(tuned), tuned, tracemalloc.get_traced_memory()[0] / 1e6
         tracemalloc.stop()
     for _ in range(ROUNDS):
-        for size, (library, tuned, _) in built.items():
-            seen[size].append(one_round(library, tuned, rng))
+        for size, (lookup, tuned, _) in built.items():
+            seen[size].append(one_round(lookup, tuned, rng))
     for size, rounds in seen.items():
         times = (f"{name} {statistics.median(r[name] for r in rounds):,.0f} µs" for name in rounds[0])
         print(f"{size:>6,} shapes: {', '.join(times)}, {built[size][2]:.0f} MB")

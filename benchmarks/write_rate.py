@@ -52,7 +52,7 @@ def commits(writer: int, batch: int) -> Iterator[tuple[Study, list[Trial]]]:
 def commit(store: Store, studied: Study, trials: list[Trial], bare: bool) -> None:
     if not bare:
         return store.record(studied, trials)
-    with store.writing() as connection:
+    with store._database.writing() as connection:
         values = [{"study_id": 1, "kernel": "gemm", **rows.from_trial(each)} for each in trials]
         connection.execute(tables.trials.insert(), values)
 

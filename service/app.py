@@ -2,7 +2,7 @@
 
 from fastapi import FastAPI
 
-from tiletune.autotune.lookup.library import Library
+from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.store.store import Store
 from tiletune.service import dashboard, errors
 from tiletune.service.api import best, docs, health, records, runs, winners
@@ -22,7 +22,7 @@ def create_app(store: Store, *, token: str | None = None, read_only: bool = Fals
         responses={"4XX": {"model": Refusal, "description": "Refused, with the cause."}},
     )
     app.state.store = store
-    app.state.library = Library(store)
+    app.state.lookup = WinnerLookup(store)
     app.state.export = winners.LatestExport(store)
     app.state.token = token
     app.state.read_only = read_only

@@ -7,8 +7,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from tiletune.autotune.store.runs import QueueFullError, RunConflictError
-from tiletune.autotune.values.errors import StoreError, TiletuneError
+from tiletune.autotune.values.errors import QueueFullError, RunConflictError, StoreError, TiletuneError
 from tiletune.service.responses import JsonResponse
 
 CODES = {

@@ -18,10 +18,11 @@ from support.made_up_workers import TARGET, MadeUpWorkers, knobs_kernel
 from tiletune.autotune.declare import runtime
 from tiletune.autotune.exchange.document import read_file, to_text
 from tiletune.autotune.lookup import memo, resolver, sources
-from tiletune.autotune.lookup.library import Library
+from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.store.store import Store
+from tiletune.autotune.sweep.session import ShapeRequest
 from tiletune.autotune.sweep.subjects import winners_to_check
-from tiletune.autotune.sweep.tune import Options, Request, tune
+from tiletune.autotune.sweep.tune import Options, tune
 from tiletune.autotune.sweep.validate import validate
 from tiletune.autotune.values.errors import NothingPassedError
 from tiletune.autotune.values.evidence import may_be_same, qualifies
@@ -66,14 +67,14 @@ class Team:
 
     def tune(self, db):
         kernel = self.workers.load(TARGET)
-        request = Request(kernel, kernel.schema.parse({"n": self.random.choice(SIZES)}))
+        request = ShapeRequest(kernel, kernel.schema.parse({"n": self.random.choice(SIZES)}))
         options = Options(self.random.choice([None, 2]), "random", retry_failed=self.random.random() < 0.2)
         (result,) = tune(db, self.workers, [request], options, None)
         if result.best:
             assert isinstance(self._outcome(kernel.version, request.shape["n"], result.best.config), float)
 
     def validate(self, db):
-        winners = winners_to_check(Library(db), self.workers, self.workers.load)
+        winners = winners_to_check(WinnerLookup(db), self.workers, self.workers.load)
         validate(db, self.workers, winners, None, self.workers.load)
 
     def send(self, db):
@@ -133,7 +134,7 @@ def check(team, db, service):
     export = team.export(db)
     calls = team.calls(db.url)
     assert team.calls(export) == calls
-    with db.reading() as connection:
+    with db._database.reading() as connection:
         rows = connection.exec_driver_sql("SELECT shape, config FROM v_shapes WHERE config IS NOT NULL")
         viewed = {json.loads(shape)["n"]: json.loads(config) for shape, config in rows}
     lookups = [sources.named(source).read(5.0) for source in (db.url, export)]

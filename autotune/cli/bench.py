@@ -10,13 +10,13 @@ from tiletune.autotune.cli import figures
 from tiletune.autotune.cli.options import AsJson, Database, Fields, OptionalKernel, Suite, Timeout
 from tiletune.autotune.cli.output import brief, label_of, notice, print_json, print_line, print_table
 from tiletune.autotune.cli.running import announce, entries_of, open_results, recorded_run, requests_of
-from tiletune.autotune.lookup.library import Library
+from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.bench import Benchmark, bench
-from tiletune.autotune.sweep.station import Request
+from tiletune.autotune.sweep.session import ShapeRequest
 from tiletune.autotune.sweep.subjects import load_as_stored, winners_to_check
 from tiletune.autotune.values.errors import InputError, KernelError
-from tiletune.autotune.workers.rig import Rig
+from tiletune.autotune.workers.pool import WorkerPool
 
 
 def command(
@@ -29,11 +29,11 @@ def command(
 ) -> None:
     """Time the winner, the default and the baselines side by side. With no shape: all that are tuned here."""
     entries = entries_of(kernel, fields, suite, db) if kernel or suite else None
-    with Rig(timeout) as rig, Store.open(db) if entries else open_results(db, as_json) as store:
-        requests = requests_of(rig, entries) if entries else _tuned_here(store, rig)
-        announce(rig)
+    with WorkerPool(timeout) as pool, Store.open(db) if entries else open_results(db, as_json) as store:
+        requests = requests_of(pool, entries) if entries else _tuned_here(store, pool)
+        announce(pool)
         with recorded_run(store, "bench", {"kernel": kernel, "suite": suite}) as run:
-            benchmarks = bench(store, rig, requests, run.id, run)
+            benchmarks = bench(store, pool, requests, run.id, run)
             run.results = [benchmark.to_json() for benchmark in benchmarks]
     if as_json:
         print_json({"run": run.id, "results": run.results})
@@ -49,14 +49,16 @@ def command(
         raise typer.Exit(1)
 
 
-def _tuned_here(store: Store, rig: Rig) -> list[Request]:
+def _tuned_here(store: Store, pool: WorkerPool) -> list[ShapeRequest]:
     """A kernel that can no longer be loaded is left out, with a notice."""
-    load, requests = functools.partial(load_as_stored, store, rig), {}
-    for winner in (w for w in winners_to_check(Library(store), rig, load) if w.study.device in rig.devices):
+    load, requests = functools.partial(load_as_stored, store, pool), {}
+    for winner in (
+        w for w in winners_to_check(WinnerLookup(store), pool, load) if w.study.device in pool.devices
+    ):
         study = winner.study
         try:
             kernel = load(study.kernel)
-            request = Request(kernel, kernel.schema.parse(study.shape), winner.workload.name)
+            request = ShapeRequest(kernel, kernel.schema.parse(study.shape), winner.workload.name)
             requests[study.kernel, study.shape] = request
         except (InputError, KernelError) as error:
             notice(f"{study.kernel} {brief(study.shape)} is left out: {error}")

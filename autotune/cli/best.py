@@ -9,9 +9,9 @@ import typer
 from tiletune.autotune.cli.options import AsJson, Fields, Kernel, pairs
 from tiletune.autotune.cli.output import brief, in_order, notice, print_json, print_line
 from tiletune.autotune.lookup import machine, sources
-from tiletune.autotune.lookup.library import Library
 from tiletune.autotune.lookup.matching import Finding
 from tiletune.autotune.lookup.targets import is_elsewhere, stored_name, version_at
+from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.values.answer import Answer
 from tiletune.autotune.values.catalog import installed_targets
 from tiletune.autotune.values.errors import InputError, unknown
@@ -46,23 +46,23 @@ def command(
     """Show the configuration that is served for a shape, with its evidence."""
     raw = pairs(fields)
     try:
-        library = (sources.named(db) if db else sources.configured()).read(_WAIT_S)
+        lookup = (sources.named(db) if db else sources.configured()).read(_WAIT_S)
     except sources.NoDatabaseError as error:
         notice(str(error))
-        library = Library()
+        lookup = WinnerLookup()
     device = device or machine.device_name()
-    name = _name(kernel, library)
-    version = kernel_version or version_at(kernel, library.versions(name or ""))
-    finding = library.find(name, raw, device, triton, version) if name else Finding()
+    name = _name(kernel, lookup)
+    version = kernel_version or version_at(kernel, lookup.versions(name or ""))
+    finding = lookup.find(name, raw, device, triton, version) if name else Finding()
     if name is None or (answer := finding.answer) is None:
         if finding.absence:
             notice(finding.absence)
         else:
-            _explain_absence(library, name, [kernel, *(fields or ())], device)
+            _explain_absence(lookup, name, [kernel, *(fields or ())], device)
         if as_json:
             print_json(None)
         raise typer.Exit(1)
-    schema = library.schema(name, version)
+    schema = lookup.schema(name, version)
     if is_elsewhere(kernel, schema):
         notice(f"this is the answer for {name} as last tuned, from {schema.target}")
     if as_json:
@@ -71,25 +71,25 @@ def command(
         _show(answer, schema)
 
 
-def _name(reference: str, library: Library) -> str | None:
+def _name(reference: str, lookup: WinnerLookup) -> str | None:
     """None for a kernel that may exist but was never tuned."""
-    if name := stored_name(reference, library.schemas()):
+    if name := stored_name(reference, lookup.schemas()):
         return name
     place = reference.rpartition(":")[0]
     if not place and reference not in installed_targets():
-        raise unknown("kernel", reference, library.schemas())
+        raise unknown("kernel", reference, lookup.schemas())
     if place.endswith(".py") and not Path(place).is_file():
         raise InputError(f"there is no file {place}, and no kernel from it is stored")
     return None
 
 
-def _explain_absence(library: Library, name: str | None, words: list[str], device: str) -> None:
-    if name != words[0] or name in installed_targets() or library.schema(name).target:
+def _explain_absence(lookup: WinnerLookup, name: str | None, words: list[str], device: str) -> None:
+    if name != words[0] or name in installed_targets() or lookup.schema(name).target:
         advice = f"to tune it, run: tiletune tune {shlex.join(words)}"
     else:
         advice = "tune it as file.py:name or, under triton_autotune, by running its program"
     notice(f"nothing is stored for this shape on {device}; {advice}")
-    if name and (others := sorted({*library.devices(name), *library.shipped_devices(name)} - {device})):
+    if name and (others := sorted({*lookup.devices(name), *lookup.shipped_devices(name)} - {device})):
         notice(f"the kernel has records on {', '.join(others)}: name one with --device")
 
 

@@ -14,9 +14,8 @@ from tiletune.autotune.exchange.destination import STANDARD_OUTPUT
 from tiletune.autotune.exchange.memory import require_memory
 from tiletune.autotune.exchange.writing import Format, export
 from tiletune.autotune.store.location import MissingStoreError
-from tiletune.autotune.store.scanning import count_trials, each_trial
 from tiletune.autotune.store.store import Store
-from tiletune.autotune.store.stored import Snapshot, StoredTrial
+from tiletune.autotune.values.stored import Snapshot, StoredTrial
 
 _NOTHING = Snapshot({}, [], [])
 _MEMORY_PER_TRIAL = 800  # bytes; about 600 were measured, for trials with short details
@@ -71,9 +70,9 @@ def _read(
         schema, fields = chosen
         kernel = schema.name
     if everything:
-        count = count_trials(store, kernel, device)
+        count = store.count_trials(kernel, device)
         advice = "export each KERNEL or --device to a file of its own, or leave out --all"
         require_memory(count * _MEMORY_PER_TRIAL, f"exporting {count:,} trials", advice)
     snapshot = store.snapshot(kernel, device, everything)
     studies = [record for record in snapshot.studies if fields.items() <= record.study.shape.items()]
-    return replace(snapshot, studies=studies), each_trial(store, kernel, fields, device)
+    return replace(snapshot, studies=studies), store.each_trial(kernel, fields, device)

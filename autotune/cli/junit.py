@@ -16,14 +16,14 @@ REPORT = FileKind(
     f"a report of `{_SUITE}`", re.compile(rf'<\?xml[^>]*>\s*<testsuite name="{_SUITE}"'.encode())
 )
 
-Outcome = Literal["passed", "failure", "skipped"]
+CaseResult = Literal["passed", "failure", "skipped"]
 
 
 @dataclass(frozen=True)
 class ReportCase:
     kernel: str
     name: str
-    outcome: Outcome
+    outcome: CaseResult
     message: str
 
 

@@ -13,7 +13,7 @@ from tiletune.autotune.values.mappings import Config, Shape, spell
 from tiletune.autotune.values.schema import Schema
 
 if TYPE_CHECKING:
-    from tiletune.autotune.sweep.station import Request
+    from tiletune.autotune.sweep.session import ShapeRequest
 
 errors = Console(stderr=True, markup=False, highlight=False, emoji=False)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -51,7 +51,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     console.print(table)
 
 
-def label_of(request: "Request") -> str:
+def label_of(request: "ShapeRequest") -> str:
     schema = request.kernel.schema
     return request.name or f"{schema.name} {brief(request.shape, schema)}"
 

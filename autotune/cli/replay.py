@@ -1,6 +1,7 @@
 """`tiletune replay`."""
 
 import statistics
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -8,10 +9,14 @@ import typer
 
 from tiletune.autotune.cli.options import AsJson
 from tiletune.autotune.cli.output import print_json, print_line
-from tiletune.autotune.search.recorded import read_space
-from tiletune.autotune.search.replay import replay
-from tiletune.autotune.search.strategies import STRATEGIES
+from tiletune.autotune.search.space import SearchSpace
+from tiletune.autotune.search.strategies import STRATEGIES, make_strategy
+from tiletune.autotune.suites.recorded_space import read_space
 from tiletune.autotune.values.errors import InputError
+from tiletune.autotune.values.mappings import Config
+
+Latencies = Mapping[Config, float | None]
+_BATCH = 8
 
 
 def command(
@@ -41,3 +46,17 @@ def command(
     else:
         print_line(f"{strategy}: {trials} trials of {len(space)} configurations, {seeds} seeds")
         print_line(f"optimum ÷ best found: {score:.3f} (worst seed {min(scores):.3f})")
+
+
+def replay(
+    space: Latencies, strategy: str, budget: int, seed: int, priors: Sequence[Latencies] = ()
+) -> float:
+    """The optimum over the best latency found with the whole budget; 0 where every trial failed."""
+    known = [{config: ms for config, ms in prior.items() if ms is not None} for prior in priors]
+    search = make_strategy(strategy, SearchSpace(list(space), budget, seed, priors=known, stop_early=False))
+    found = []
+    while batch := search.propose(_BATCH):
+        for config in batch:
+            search.observe(config, space[config])
+            found.append(space[config])
+    return min(filter(None, space.values())) / min(filter(None, found), default=float("inf"))

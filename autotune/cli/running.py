@@ -19,10 +19,10 @@ from tiletune.autotune.store.store import Store
 from tiletune.autotune.suites.entry import Entry
 from tiletune.autotune.suites.read import read_suite
 from tiletune.autotune.sweep.progress import Observer
-from tiletune.autotune.sweep.station import Request
+from tiletune.autotune.sweep.session import ShapeRequest
 from tiletune.autotune.values.catalog import builtin_schemas, installed_targets
 from tiletune.autotune.values.errors import InputError, StoreError, unknown
-from tiletune.autotune.workers.rig import Rig
+from tiletune.autotune.workers.pool import WorkerPool
 
 _LINE_EVERY_S = 10.0
 
@@ -51,21 +51,23 @@ def _target_of(name: str, db: str | None) -> str:
     return stored_target(stored[name])
 
 
-def requests_of(rig: Rig, entries: Sequence[Entry]) -> list[Request]:
+def requests_of(pool: WorkerPool, entries: Sequence[Entry]) -> list[ShapeRequest]:
     """Every row is read before any is tuned."""
     requests, versions = [], dict[str, str]()
     for entry in entries:
         try:
-            kernel = rig.load(entry.kernel)
+            kernel = pool.load(entry.kernel)
             if versions.setdefault(kernel.schema.name, kernel.version) != kernel.version:
                 raise InputError(f"two different kernels are called {kernel.schema.name}; give one a name=")
-            requests.append(Request(kernel, kernel.schema.parse(entry.fields_of(kernel.schema)), entry.name))
+            requests.append(
+                ShapeRequest(kernel, kernel.schema.parse(entry.fields_of(kernel.schema)), entry.name)
+            )
         except InputError as error:
             raise InputError(f"{entry.place}: {error}" if entry.place else str(error)) from None
     return requests
 
 
-def note_namesakes(store: Store, requests: Sequence[Request]) -> None:
+def note_namesakes(store: Store, requests: Sequence[ShapeRequest]) -> None:
     """The default database is shared by all of a user's projects, and a kernel is known by its name alone."""
     stored = store.kernels()
     for name, kernel in {request.kernel.schema.name: request.kernel for request in requests}.items():
@@ -90,16 +92,16 @@ def open_results(db: str | None, as_json: bool, kernel: str | None = None) -> St
         raise typer.Exit(1) from None
 
 
-def announce(rig: Rig) -> None:
-    if rig.devices[0].simulated:
+def announce(pool: WorkerPool) -> None:
+    if pool.devices[0].simulated:
         notice("No GPU: using Triton's interpreter. The checks are real; the latencies say nothing of a GPU.")
     else:
-        cards = ", ".join(f"{sum(ln.device == d for ln in rig.lanes)} × {d.name}" for d in rig.devices)
-        notice(f"{cards}, Triton {rig.environment.triton}, torch {rig.environment.torch}")
+        cards = ", ".join(f"{sum(ln.device == d for ln in pool.workers)} × {d.name}" for d in pool.devices)
+        notice(f"{cards}, Triton {pool.environment.triton}, torch {pool.environment.torch}")
 
 
 @dataclass
-class Run(Observer):
+class CommandRun(Observer):
     """A run's record, and its progress: a bar on a terminal, a line now and then in a log."""
 
     id: int
@@ -122,14 +124,14 @@ class Run(Observer):
 
 
 @contextlib.contextmanager
-def recorded_run(store: Store, kind: str, request: Mapping[str, Any]) -> Iterator[Run]:
+def recorded_run(store: Store, kind: str, request: Mapping[str, Any]) -> Iterator[CommandRun]:
     columns = (
         BarColumn(),
         TaskProgressColumn(),
         TimeElapsedColumn(),
         TextColumn("{task.fields[left]}", markup=False),
     )
-    run = Run(store.begin_run(kind, dict(request)), Progress(*columns, console=errors, transient=True))
+    run = CommandRun(store.begin_run(kind, dict(request)), Progress(*columns, console=errors, transient=True))
     run.bar.add_task("", total=None, left="")
     try:
         with run.bar if errors.is_terminal else contextlib.nullcontext():

@@ -8,17 +8,17 @@ from tiletune.autotune.cli.options import AsJson, Database
 from tiletune.autotune.cli.output import notice, print_json, print_table
 from tiletune.autotune.exchange.browsing import browse
 from tiletune.autotune.runs import report
-from tiletune.autotune.store.leases import Worker
 from tiletune.autotune.store.location import MissingStoreError
-from tiletune.autotune.store.runs import Run, Runs, State
+from tiletune.autotune.store.queue import RunQueue
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.fields import MAX_INT
+from tiletune.autotune.values.runs import Run, RunState, WorkerRecord
 
 
 def command(
     run_id: Annotated[int | None, typer.Argument(metavar="[ID]", min=1, max=MAX_INT, help="One run.")] = None,
-    state: Annotated[State | None, typer.Option(help="Only runs in this state.")] = None,
+    state: Annotated[RunState | None, typer.Option(help="Only runs in this state.")] = None,
     limit: Annotated[int, typer.Option(min=1, max=100_000, help="The most runs to list.")] = 50,
     cancel: Annotated[bool, typer.Option("--cancel", help="Cancel the run ID.")] = False,
     db: Database = None,
@@ -29,7 +29,7 @@ def command(
         raise InputError("--cancel needs the id of a run")
     try:
         with Store.open(db, create=False) if cancel else browse(db) as store:
-            runs = Runs(store)
+            runs = store.queue
             found = runs.page(state, limit=limit).items if run_id is None else [_one(runs, run_id, cancel)]
             workers = runs.workers()
     except MissingStoreError as error:
@@ -48,7 +48,7 @@ def command(
         notice(f"no {state} runs" if state else "no runs yet; `tiletune tune` makes one")
 
 
-def _one(runs: Runs, run_id: int, cancel: bool) -> Run:
+def _one(runs: RunQueue, run_id: int, cancel: bool) -> Run:
     if cancel and runs.get(run_id):
         runs.cancel(run_id)
     if (run := runs.get(run_id)) is None:
@@ -56,7 +56,7 @@ def _one(runs: Runs, run_id: int, cancel: bool) -> Run:
     return run
 
 
-def _row(run: Run, workers: list[Worker]) -> list[object]:
+def _row(run: Run, workers: list[WorkerRecord]) -> list[object]:
     progress = f"{int(run.progress.done)}/{run.progress.total}" if run.progress.total else None
     note = run.error or report.waiting(run, workers) or run.progress.note
     state = "cancelling" if run.cancelling else run.state

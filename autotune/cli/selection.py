@@ -6,10 +6,10 @@ from typing import Any
 
 from tiletune.autotune.cli.options import pairs
 from tiletune.autotune.lookup.targets import stored_name
-from tiletune.autotune.store.stored import StoredKernel
 from tiletune.autotune.values.catalog import builtin_schemas, installed_targets
 from tiletune.autotune.values.errors import InputError, unknown
 from tiletune.autotune.values.schema import Schema
+from tiletune.autotune.values.stored import StoredKernel
 
 
 def select(

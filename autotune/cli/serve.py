@@ -14,12 +14,12 @@ from tiletune.autotune.cli.options import Database, Timeout
 from tiletune.autotune.cli.output import notice
 from tiletune.autotune.cli.worker import Load
 from tiletune.autotune.exchange.browsing import browse
-from tiletune.autotune.runs.kernels import Permitted
+from tiletune.autotune.runs.kernels import PermittedKernels
 from tiletune.autotune.runs.local import LocalWorker
 from tiletune.autotune.store.location import is_export
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.errors import InputError
-from tiletune.autotune.workers.rig import Rig
+from tiletune.autotune.workers.pool import WorkerPool
 from tiletune.service.guard import is_loopback
 
 _LAST_REQUESTS_S = 3
@@ -47,8 +47,8 @@ def command(
         listener = stack.enter_context(_listen(host, port))
         store = stack.enter_context(browse(export) if export else Store.open(db))
         if load:
-            with Rig() as rig:
-                Permitted(store, rig, load)
+            with WorkerPool() as pool:
+                PermittedKernels(store, pool, load)
         if worker and not export:
             stack.enter_context(LocalWorker(store.url, load or [], timeout, notice))
         from tiletune.service.app import create_app  # last, so that the worker starts meanwhile

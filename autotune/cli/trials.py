@@ -12,10 +12,10 @@ from tiletune.autotune.cli.output import brief, notice, print_json, print_line, 
 from tiletune.autotune.cli.selection import select
 from tiletune.autotune.exchange.browsing import browse
 from tiletune.autotune.store.location import MissingStoreError
-from tiletune.autotune.store.stored import StoredTrial
 from tiletune.autotune.values.mappings import spell
 from tiletune.autotune.values.records import Status, Study, Trial
 from tiletune.autotune.values.schema import Schema
+from tiletune.autotune.values.stored import StoredTrial
 
 _REASON_WIDTH = 300
 

@@ -22,7 +22,7 @@ from tiletune.autotune.values.catalog import builtin_schemas
 from tiletune.autotune.values.errors import InputError, unknown
 from tiletune.autotune.values.fields import Field, as_typed
 from tiletune.autotune.values.records import Trial
-from tiletune.autotune.workers.rig import Rig
+from tiletune.autotune.workers.pool import WorkerPool
 
 if TYPE_CHECKING:
     from tiletune.autotune.sweep.tune import Result
@@ -58,7 +58,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Check and time configurations, and store the fastest that is right."""
-    with Rig(timeout) as rig:  # first, so that torch is imported while we import the rest
+    with WorkerPool(timeout) as pool:  # first, so that torch is imported while we import the rest
         from tiletune.autotune.cli.running import (
             announce,
             entries_of,
@@ -85,7 +85,7 @@ def command(
         entries = model_suite(model, counts, tp, ep) if model else entries_of(kernel, fields, suite, db)
         if dry_run:
             own = [entry for entry in entries if entry.kernel not in builtin_schemas()]
-            loaded = {e.kernel: r.kernel.schema for e, r in zip(own, requests_of(rig, own), strict=True)}
+            loaded = {e.kernel: r.kernel.schema for e, r in zip(own, requests_of(pool, own), strict=True)}
             schemas = loaded | builtin_schemas()
             typed = [entry.typed(schemas[entry.kernel]) for entry in entries]
             if as_json:
@@ -94,19 +94,19 @@ def command(
                 print(to_json_lines(typed).rstrip("\n"))
             return
         with Store.open(db) as store:
-            requests = requests_of(rig, entries)
+            requests = requests_of(pool, entries)
             options.check(requests)
             note_namesakes(store, requests)
             what = {"kernel": kernel, "suite": suite or model, "budget": budget, "strategy": strategy}
             if not ray:
-                announce(rig)
+                announce(pool)
             with recorded_run(store, "tune", what) as run:
                 if ray:
                     from tiletune.autotune.cluster.ray import tune_on_ray
 
                     results = tune_on_ray(ray, store, requests, options, run.id, timeout, run)
                 else:
-                    results = tune(store, rig, requests, options, run.id, run)
+                    results = tune(store, pool, requests, options, run.id, run)
                 run.results = [result.to_json() for result in results]
     if as_json:
         print_json({"run": run.id, "results": run.results})

@@ -6,17 +6,17 @@ from typing import Annotated
 
 import typer
 
-from tiletune.autotune.cli.junit import REPORT, Outcome, ReportCase, write_report
+from tiletune.autotune.cli.junit import REPORT, CaseResult, ReportCase, write_report
 from tiletune.autotune.cli.options import AsJson, Database, Force, OptionalKernel, Timeout
 from tiletune.autotune.cli.output import brief, notice, print_json, print_line, print_table
 from tiletune.autotune.cli.running import announce, open_results, recorded_run
 from tiletune.autotune.exchange.destination import Destination
-from tiletune.autotune.lookup.library import Library
+from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.store.location import locate
 from tiletune.autotune.sweep.subjects import load_as_stored, winners_to_check
 from tiletune.autotune.sweep.validate import validate, validation_json
 from tiletune.autotune.values.records import Validation, Verdict
-from tiletune.autotune.workers.rig import Rig
+from tiletune.autotune.workers.pool import WorkerPool
 
 _REGRESSIONS = (Verdict.SLOWER, Verdict.BROKEN)
 
@@ -37,25 +37,25 @@ def command(
     report = Destination(junit, REPORT, db, force) if junit else None
     if report:
         report.check()
-    with Rig(timeout) as rig, open_results(db, as_json, kernel) as store:
-        library = Library(store)
-        loaded = rig.load(kernel) if kernel and ":" in kernel else None
-        name = loaded.schema.name if loaded else library.schema(kernel).name if kernel else None
-        load = (lambda _: loaded) if loaded else functools.partial(load_as_stored, store, rig)
-        winners = winners_to_check(library, rig, load, name)
+    with WorkerPool(timeout) as pool, open_results(db, as_json, kernel) as store:
+        lookup = WinnerLookup(store)
+        loaded = pool.load(kernel) if kernel and ":" in kernel else None
+        name = loaded.schema.name if loaded else lookup.schema(kernel).name if kernel else None
+        load = (lambda _: loaded) if loaded else functools.partial(load_as_stored, store, pool)
+        winners = winners_to_check(lookup, pool, load, name)
         # A winner that needed a longer limit to be tuned is not broken for needing it now.
         if timeout is None:
-            rig.timeout_s = max([rig.timeout_s, *(winner.trial.timeout_s or 0.0 for winner in winners)])
-        announce(rig)
-        _note_never_passed(library, name)
+            pool.timeout_s = max([pool.timeout_s, *(winner.trial.timeout_s or 0.0 for winner in winners)])
+        announce(pool)
+        _note_never_passed(lookup, name)
         with recorded_run(store, "validate", {"kernel": name, "retune": retune}) as run:
-            validations = validate(store, rig, winners, run.id, load, retune=retune, observer=run)
+            validations = validate(store, pool, winners, run.id, load, retune=retune, observer=run)
             run.results = [validation_json(validation) for validation in validations]
     counts = Counter(validation.verdict for validation in validations)
     for checked, file in dict.fromkeys((v.winner.study.kernel, v.file) for v in validations if v.file):
         notice(f"{checked} was checked as it is in {file}")
     failed = [_fails(validation, allow_skips) for validation in validations]
-    labels = [brief(v.winner.study.shape, library.schema(v.winner.study.kernel)) for v in validations]
+    labels = [brief(v.winner.study.shape, lookup.schema(v.winner.study.kernel)) for v in validations]
     if as_json:
         print_json({"run": run.id, "results": run.results})
     elif validations:
@@ -85,10 +85,10 @@ def _fails(validation: Validation, allow_skips: bool) -> bool:
     return validation.verdict in _REGRESSIONS
 
 
-def _note_never_passed(library: Library, kernel: str | None) -> None:
-    for evidence in library.evidence(kernel):
+def _note_never_passed(lookup: WinnerLookup, kernel: str | None) -> None:
+    for evidence in lookup.evidence(kernel):
         if evidence.failures and not (evidence.winners or evidence.withdrawn):
-            shape = f"{evidence.kernel} {brief(evidence.shape, library.schema(evidence.kernel))}"
+            shape = f"{evidence.kernel} {brief(evidence.shape, lookup.schema(evidence.kernel))}"
             notice(f"{shape} has never had a winner on {evidence.device.name}: mend it and tune it")
 
 
@@ -102,6 +102,6 @@ def _evidence(validation: Validation) -> str:
 
 def _report_case(validation: Validation, failed: bool) -> ReportCase:
     study, verdict = validation.winner.study, validation.verdict
-    outcome: Outcome = "failure" if failed else "skipped" if verdict == Verdict.SKIPPED else "passed"
+    outcome: CaseResult = "failure" if failed else "skipped" if verdict == Verdict.SKIPPED else "passed"
     name = f"{study.shape} on {study.device.name}"
     return ReportCase(study.kernel, name, outcome, f"{verdict}: {_evidence(validation)}")

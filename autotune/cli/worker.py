@@ -11,9 +11,9 @@ import typer
 
 from tiletune.autotune.cli.options import Database, Timeout
 from tiletune.autotune.cli.output import notice
-from tiletune.autotune.runs.worker import Shift
+from tiletune.autotune.runs.worker import QueueWorker
 from tiletune.autotune.store.store import Store
-from tiletune.autotune.workers.rig import Rig
+from tiletune.autotune.workers.pool import WorkerPool
 
 Load = Annotated[
     list[str] | None,
@@ -36,8 +36,8 @@ def command(
         signal.signal(number, lambda *_: threading.Thread(target=_end, args=[stop], daemon=True).start())
     if follow_stdin:
         threading.Thread(target=_end_with_stdin, args=[stop], daemon=True).start()
-    with Rig(timeout) as rig, Store.open(db) as store:
-        Shift(store, rig, load or [], stop, notice).work()
+    with WorkerPool(timeout) as pool, Store.open(db) as store:
+        QueueWorker(store, pool, load or [], stop, notice).work()
 
 
 def _end_with_stdin(stop: threading.Event) -> None:

@@ -7,18 +7,19 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tiletune.autotune.cluster.parcel import Parcel
+from tiletune.autotune.cluster.source_bundle import SourceBundle
 from tiletune.autotune.store.location import locate
 from tiletune.autotune.store.store import Store
-from tiletune.autotune.sweep.tune import Options, Request, Result, tune
+from tiletune.autotune.sweep.session import ShapeRequest
+from tiletune.autotune.sweep.tune import Options, Result, tune
 from tiletune.autotune.values.errors import InputError, KernelError, TiletuneError
 from tiletune.autotune.values.schema import Schema
-from tiletune.autotune.values.work import Loaded
-from tiletune.autotune.workers.rig import Rig
+from tiletune.autotune.values.work import LoadedKernel
+from tiletune.autotune.workers.pool import WorkerPool
 
 
 @dataclass(frozen=True)
-class Job:
+class SweepSettings:
     """What all the shapes of a sweep share. `file` is the head's `identify(database)`."""
 
     database: str = field(repr=False)
@@ -47,54 +48,56 @@ class _SharedStore(Store):
         super().save_kernel(replace(schema, target=self.target), version)
 
 
-class _Bench:
+class _NodeTuner:
     """What is slow to set up. It ends with its process: the workers watch for that themselves."""
 
-    def __init__(self, job: Job) -> None:
-        if identify(job.database) != job.file:
+    def __init__(self, settings: SweepSettings) -> None:
+        if identify(settings.database) != settings.file:
             raise InputError(
-                f"the SQLite file {locate(job.database).name} cannot be shared with other machines: "
+                f"the SQLite file {locate(settings.database).name} cannot be shared with other machines: "
                 "give --db a PostgreSQL URL that every node can reach"
             )
-        if job.interpret:
+        if settings.interpret:
             os.environ["TRITON_INTERPRET"] = "1"
         with contextlib.ExitStack() as stack:
-            self._rig = stack.enter_context(Rig(job.timeout_s))
-            self._store = stack.enter_context(_SharedStore.open(job.database))
+            self._pool = stack.enter_context(WorkerPool(settings.timeout_s))
+            self._store = stack.enter_context(_SharedStore.open(settings.database))
             self._copies = stack.enter_context(tempfile.TemporaryDirectory(prefix="tiletune-"))
             self.close = stack.pop_all().close
-        self._kernels: dict[str, Loaded] = {}
+        self._kernels: dict[str, LoadedKernel] = {}
 
-    def tune(self, job: Job, parcel: Parcel, request: Request) -> Result:
-        if parcel.target not in self._kernels:
-            self._kernels[parcel.target] = self._load(parcel, request.kernel)
-        self._store.target = parcel.target
-        ours = replace(request, kernel=self._kernels[parcel.target])
-        return tune(self._store, self._rig, [ours], job.options, job.run)[0]
+    def tune(self, settings: SweepSettings, bundle: SourceBundle, request: ShapeRequest) -> Result:
+        if bundle.target not in self._kernels:
+            self._kernels[bundle.target] = self._load(bundle, request.kernel)
+        self._store.target = bundle.target
+        ours = replace(request, kernel=self._kernels[bundle.target])
+        return tune(self._store, self._pool, [ours], settings.options, settings.run)[0]
 
-    def _load(self, parcel: Parcel, wanted: Loaded) -> Loaded:
+    def _load(self, bundle: SourceBundle, wanted: LoadedKernel) -> LoadedKernel:
         # In its own place, on a shared file system, a file also finds the data that lies beside it.
         target = (
-            parcel.target if parcel.is_here() else parcel.unpack(Path(tempfile.mkdtemp(dir=self._copies)))
+            bundle.target if bundle.is_here() else bundle.unpack(Path(tempfile.mkdtemp(dir=self._copies)))
         )
-        kernel = self._rig.load(target)
+        kernel = self._pool.load(target)
         if kernel.version != wanted.version:
             raise KernelError(f"the code of {wanted.schema.name} is not the head's: install the same version")
         return kernel
 
 
-_benches: dict[tuple[int | None, str | None], _Bench] = {}
+_tuners: dict[tuple[int | None, str | None], _NodeTuner] = {}
 
 
-def tune_shape(job: Job, parcel: Parcel, request: Request) -> Result | TiletuneError:
+def tune_shape(
+    settings: SweepSettings, bundle: SourceBundle, request: ShapeRequest
+) -> Result | TiletuneError:
     """Returns an error that would only happen again, and raises one that is worth another try."""
-    # Ray may hand this process another card for its next task, and a rig stays with the one it began on.
-    key = job.run, os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("HIP_VISIBLE_DEVICES")
+    # Ray may hand this process another card for its next task, and a pool stays with the one it began on.
+    key = settings.run, os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("HIP_VISIBLE_DEVICES")
     try:
-        if key not in _benches:
+        if key not in _tuners:
             _close()
-            _benches[key] = _Bench(job)
-        return _benches[key].tune(job, parcel, request)
+            _tuners[key] = _NodeTuner(settings)
+        return _tuners[key].tune(settings, bundle, request)
     except (InputError, KernelError) as error:
         return type(error)(f"on node {socket.gethostname()}: {error}")
     except Exception:
@@ -103,5 +106,5 @@ def tune_shape(job: Job, parcel: Parcel, request: Request) -> Result | TiletuneE
 
 
 def _close() -> None:
-    while _benches:
-        _benches.popitem()[1].close()
+    while _tuners:
+        _tuners.popitem()[1].close()

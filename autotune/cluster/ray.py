@@ -10,10 +10,11 @@ from dataclasses import replace
 from typing import Any
 
 from tiletune.autotune.cluster import node
-from tiletune.autotune.cluster.parcel import Parcel
+from tiletune.autotune.cluster.source_bundle import SourceBundle
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.progress import Observer
-from tiletune.autotune.sweep.tune import Options, Request, Result
+from tiletune.autotune.sweep.session import ShapeRequest
+from tiletune.autotune.sweep.tune import Options, Result
 from tiletune.autotune.values.errors import InputError, TiletuneError
 
 try:
@@ -30,7 +31,7 @@ _log = logging.getLogger("tiletune")
 def tune_on_ray(
     address: str,
     store: Store,
-    requests: Sequence[Request],
+    requests: Sequence[ShapeRequest],
     options: Options,
     run: int | None,
     timeout_s: float | None = None,
@@ -38,21 +39,23 @@ def tune_on_ray(
 ) -> list[Result]:
     """Tunes each shape on each type of GPU in the cluster. The nodes write to `store` themselves."""
     unique = list({(r.kernel.schema.name, r.shape): r for r in requests}.values())
-    parcels = {target: Parcel.of(target) for target in {r.kernel.schema.target for r in unique}}
+    bundles = {target: SourceBundle.of(target) for target in {r.kernel.schema.target for r in unique}}
     with _connected(address):
         gpus = int(ray.cluster_resources().get("GPU", 0))
         if not gpus:
             _log.warning(
                 "The cluster has no GPU: using Triton's interpreter, whose latencies say nothing of one."
             )
-        job = node.Job(store.url, node.identify(store.url), options, run, timeout_s, interpret=not gpus)
-        shared = {target: ray.put(parcel) for target, parcel in parcels.items()}
-        # Without max_calls=0, Ray ends a GPU task's process after each task, and the rig with it.
+        settings = node.SweepSettings(
+            store.url, node.identify(store.url), options, run, timeout_s, interpret=not gpus
+        )
+        shared = {target: ray.put(bundle) for target, bundle in bundles.items()}
+        # Without max_calls=0, Ray ends a GPU task's process after each task, and the pool with it.
         task = ray.remote(max_calls=0, max_retries=RETRIES, retry_exceptions=True)(node.tune_shape)
         rounds = [
             {
                 (r.kernel.schema.name, r.shape): task.options(**needs).remote(
-                    job, shared[r.kernel.schema.target], r
+                    settings, shared[r.kernel.schema.target], r
                 )
                 for r in unique
             }

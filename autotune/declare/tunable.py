@@ -19,7 +19,7 @@ from tiletune.autotune.declare.version import code_version
 from tiletune.autotune.lookup import resolver
 from tiletune.autotune.lookup.matching import Finding
 from tiletune.autotune.lookup.memo import Memo
-from tiletune.autotune.lookup.query import Call
+from tiletune.autotune.lookup.query import Query
 from tiletune.autotune.values.answer import Answer
 from tiletune.autotune.values.errors import InputError, NothingPassedError
 from tiletune.autotune.values.evidence import is_fault
@@ -100,7 +100,7 @@ class Tunable:
         if isinstance(config, Mapping) and config.keys() >= self.schema.space.keys():
             return explained(self.complete(config, shape, device), "config")
         signature = None if self.key else self.call_signature(args, kwargs)
-        call = Call(self.schema, lambda: self.version, device.name, runtime.environment(), shape, signature)
+        call = Query(self.schema, lambda: self.version, device.name, runtime.environment(), shape, signature)
         finding = resolver.find(call, is_chosen=config is not None)
         answer = finding.answer
         if config is None and answer and (served := self._as_launched(answer, device)) is not None:

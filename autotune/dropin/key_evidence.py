@@ -6,7 +6,6 @@ from dataclasses import replace
 from datetime import timedelta
 
 from tiletune.autotune.dropin.crash_journal import Suspect
-from tiletune.autotune.dropin.voting import NO_MAJORITY
 from tiletune.autotune.values.evidence import StudyTrials, fold, is_fault, qualifies
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Phase, Status, Study, Trial, Winner, now
@@ -116,4 +115,5 @@ class KeyEvidence:
 
 
 def is_disputed(trial: Trial) -> bool:
-    return trial.detail.startswith(NO_MAJORITY)
+    """Whether its vote had no majority: the results were seen to differ, and none was found right."""
+    return trial.ok and trial.check == "unchecked" and trial.error is not None

@@ -7,15 +7,13 @@ configurations there are. Those that were compared with an earlier nominee are l
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tiletune.autotune.dropin.difference import Difference, count_written, difference, is_blank
 from tiletune.autotune.dropin.saved_tensors import SavedTensor
 from tiletune.autotune.dropin.undoable_launches import TensorResult
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Check
-
-NO_MAJORITY = "no majority agrees on"
 
 
 @dataclass(frozen=True)
@@ -106,11 +104,13 @@ class MajorityVote:
         eligible = set(voters).intersection(*(poll.eligible(voters) for poll in polls.values()))
         gaps = [poll.votes[c].gap for poll in polls.values() for c in voters if poll.votes[c].fault]
         shows_nothing = not gaps and all(is_blank(tensor, poll.nominee) for tensor, poll in polls.items())
-        doubt = self._doubt(voters) or ("every launch wrote only zeros or NaNs" if shows_nothing else "")
+        doubt = self._doubt(voters)
+        if doubt is None and shows_nothing:
+            doubt = ConfigVerdict("unchecked", detail="every launch wrote only zeros or NaNs")
         verdicts = {config: self._judge(config, voters, doubt, config in eligible) for config in voters}
         if not eligible:
             sound = [config for config in voters if not verdicts[config].wrong] or voters
-            verdicts |= dict.fromkeys(sound, ConfigVerdict("unchecked", detail=f"{NO_MAJORITY} every output"))
+            verdicts |= dict.fromkeys(sound, self._dispute("every output", voters))
         return VoteOutcome(
             verdicts,
             is_unanimous=not gaps and len(eligible) == len(voters),
@@ -118,19 +118,29 @@ class MajorityVote:
             largest_gap=max(gaps, default=0.0),
         )
 
-    def _doubt(self, voters: Collection[Config]) -> str:
+    def _doubt(self, voters: Collection[Config]) -> ConfigVerdict | None:
         """Why the vote does not vouch for all of a result, if it does not."""
         if len(voters) == 1:
-            return "no other configuration runs"
+            return ConfigVerdict("unchecked", detail="no other configuration runs")
         layouts = [tensor for tensor, poll in self._polls.items() if poll.is_about_layout(voters)]
         for tensor, poll in self._polls.items():
             if tensor not in layouts and not poll.is_decided(voters):
-                return f"{NO_MAJORITY} {tensor.name}"
+                return self._dispute(tensor.name, voters)
         if layouts:
-            return f"the knobs change the layout of {layouts[0].name}"
-        return "" if self._polls else "no launch wrote to a tensor among the arguments"
+            return ConfigVerdict("unchecked", detail=f"the knobs change the layout of {layouts[0].name}")
+        if not self._polls:
+            return ConfigVerdict("unchecked", detail="no launch wrote to a tensor among the arguments")
+        return None
 
-    def _judge(self, config: Config, voters: Collection[Config], doubt: str, may_win: bool) -> ConfigVerdict:
+    def _dispute(self, subject: str, voters: Collection[Config]) -> ConfigVerdict:
+        """Its error is how far apart the results lie, up to 1. No other unchecked trial has an error."""
+        errors = [poll.votes[config].error for poll in self._polls.values() for config in voters]
+        apart = max((error if error < 1 else 1.0 for error in errors), default=1.0)
+        return ConfigVerdict("unchecked", apart, f"no majority agrees on {subject}")
+
+    def _judge(
+        self, config: Config, voters: Collection[Config], doubt: ConfigVerdict | None, may_win: bool
+    ) -> ConfigVerdict:
         for tensor, poll in self._polls.items():
             vote = poll.votes[config]
             if vote.fault and not vote.other_layout and poll.is_decided(voters):
@@ -141,7 +151,7 @@ class MajorityVote:
                 error = vote.error if math.isfinite(vote.error) else None
                 return ConfigVerdict("majority", error, detail, wrong=True, may_win=False)
         if doubt:
-            return ConfigVerdict("unchecked", detail=doubt, may_win=may_win)
+            return replace(doubt, may_win=may_win)
         if not may_win:
             return ConfigVerdict("unchecked", detail="it writes other elements than the rest", may_win=False)
         return ConfigVerdict("majority", max(poll.votes[config].error for poll in self._polls.values()))

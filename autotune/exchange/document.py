@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 import pydantic
 
-from tiletune.autotune.exchange.entries import DeviceEntry, Entry, KernelEntry, StudyEntry
-from tiletune.autotune.store.stored import Snapshot, StudyRecord
+from tiletune.autotune.exchange.entries import DeviceEntry, ExportEntry, KernelEntry, StudyEntry
 from tiletune.autotune.values.errors import InputError
+from tiletune.autotune.values.stored import Snapshot, StudyRecord
 
 FORMAT = "tiletune"
 VERSION = 1
-E = TypeVar("E", bound=Entry)
+E = TypeVar("E", bound=ExportEntry)
 
 
 def checksum(entry: dict[str, Any]) -> str:
@@ -32,18 +32,13 @@ def _sections(snapshot: Snapshot) -> dict[str, Iterable[dict[str, Any]]]:
     }
 
 
-def _sealed(entry: Entry) -> dict[str, Any]:
+def _sealed(entry: ExportEntry) -> dict[str, Any]:
     content = entry.model_dump(mode="json")
     return {"checksum": checksum(content), **content}
 
 
-def to_document(snapshot: Snapshot) -> dict[str, Any]:
-    sections = {name: list(entries) for name, entries in _sections(snapshot).items()}
-    return {"format": FORMAT, "version": VERSION, **sections}
-
-
 def to_text(snapshot: Snapshot) -> Iterator[str]:
-    """The same document in pieces, with a line for each entry and each trial, so that diffs are short."""
+    """The document in pieces, with a line for each entry and each trial, so that diffs are short."""
     return around(snapshot, map(study_text, snapshot.studies))
 
 

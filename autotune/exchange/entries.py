@@ -10,7 +10,6 @@ from typing import Annotated, Any, Self
 import pydantic
 from pydantic import AwareDatetime, FiniteFloat, StrictBool, StrictFloat, StrictInt, StrictStr
 
-from tiletune.autotune.store.stored import Baseline, StoredDevice, StoredKernel, StudyRecord
 from tiletune.autotune.values.evidence import as_round
 from tiletune.autotune.values.fields import MAX_INT, Kind
 from tiletune.autotune.values.mappings import Config, Shape
@@ -28,6 +27,7 @@ from tiletune.autotune.values.records import (
     Workload,
 )
 from tiletune.autotune.values.schema import Schema
+from tiletune.autotune.values.stored import Baseline, StoredDevice, StoredKernel, StudyRecord
 
 Scalar = StrictBool | StrictInt | StrictFloat | StrictStr | None
 Value = Scalar | tuple[Scalar, ...]
@@ -39,13 +39,13 @@ Moment = Annotated[
 ]
 
 
-class Entry(pydantic.BaseModel):
+class ExportEntry(pydantic.BaseModel):
     """Keys that it does not know are ignored, so a later release can add some within a version."""
 
     model_config = pydantic.ConfigDict(from_attributes=True)
 
 
-class FieldEntry(Entry):
+class FieldEntry(ExportEntry):
     name: str
     kind: Kind
     default: Value
@@ -56,7 +56,7 @@ class FieldEntry(Entry):
     hidden: bool
 
 
-class VersionEntry(Entry):
+class VersionEntry(ExportEntry):
     name: Name
     version: Name
     fields: list[FieldEntry]
@@ -82,7 +82,7 @@ class KernelEntry(VersionEntry):
         return StoredKernel(self.as_schema(), self.version, earlier)
 
 
-class ModelEntry(Entry):
+class ModelEntry(ExportEntry):
     name: Name
     arch: str
     multiprocessors: Count
@@ -91,7 +91,7 @@ class ModelEntry(Entry):
         return Device(self.name, self.arch, self.multiprocessors)
 
 
-class EnvironmentEntry(Entry):
+class EnvironmentEntry(ExportEntry):
     triton: str
     torch: str
     runtime: str
@@ -101,13 +101,13 @@ class EnvironmentEntry(Entry):
         return Environment(self.triton, self.torch, self.runtime, self.driver)
 
 
-class LimitsEntry(Entry):
+class LimitsEntry(ExportEntry):
     bytes_per_s: Figure
     flops_per_s: Figure
     launch_us: Figure
 
 
-class DeviceEntry(Entry):
+class DeviceEntry(ExportEntry):
     device: ModelEntry
     environment: EnvironmentEntry
     limits: LimitsEntry | None
@@ -117,14 +117,14 @@ class DeviceEntry(Entry):
         return StoredDevice(self.device.value(), self.environment.value(), limits)
 
 
-class WorkloadEntry(Entry):
+class WorkloadEntry(ExportEntry):
     name: str | None
     flops: FiniteFloat | None
     bytes: FiniteFloat | None
     call_signature: str | None
 
 
-class BaselineEntry(Entry):
+class BaselineEntry(ExportEntry):
     latency_us: Figure
     spread: FiniteFloat
     timer: Timer
@@ -134,7 +134,7 @@ class BaselineEntry(Entry):
         return Baseline(Timing(self.latency_us, self.spread, self.timer), self.measured_at)
 
 
-class TrialEntry(Entry):
+class TrialEntry(ExportEntry):
     config: dict[str, Value]
     status: Status
     phase: Phase
@@ -156,7 +156,7 @@ class TrialEntry(Entry):
         return Trial(**values)
 
 
-class StudyEntry(Entry):
+class StudyEntry(ExportEntry):
     """`winner` and `withdrawals` name trials of this entry by their uids."""
 
     kernel: Name

@@ -7,8 +7,8 @@ from typing import Any
 
 from tiletune.autotune.exchange.document import from_document
 from tiletune.autotune.exchange.memory import require_memory
-from tiletune.autotune.store.stored import Snapshot
 from tiletune.autotune.values.errors import InputError
+from tiletune.autotune.values.stored import Snapshot
 
 # At the peak of reading, the parsed JSON and the checked values are held together: 5.2 was measured.
 _MEMORY_PER_BYTE = 6

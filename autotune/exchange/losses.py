@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from tiletune.autotune.exchange import spreadsheet, t4
 from tiletune.autotune.exchange.loading import read_export, read_json
-from tiletune.autotune.store.stored import StoredTrial
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.records import Phase, Study, Trial
+from tiletune.autotune.values.stored import StoredTrial
 
 
 class HeldTrial(NamedTuple):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, TextIO
 
-from tiletune.autotune.store.stored import StudyRecord
 from tiletune.autotune.values.mappings import spell
 from tiletune.autotune.values.records import Study, Trial
+from tiletune.autotune.values.stored import StudyRecord
 
 _FIRST = ("kernel", "device", "name")
 _LAST = (

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, TextIO
 
-from tiletune.autotune.store.stored import StudyRecord
 from tiletune.autotune.values.records import Status, Study, Trial
+from tiletune.autotune.values.stored import StudyRecord
 
 _INVALIDITY = {
     Status.OK: "correct",

@@ -4,10 +4,10 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from tiletune.autotune.exchange.document import from_document
-from tiletune.autotune.store.stored import StoredDevice, StoredKernel
 from tiletune.autotune.values.evidence import ShapeEvidence, StudyTrials, fold
 from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.records import Device, Study
+from tiletune.autotune.values.stored import StoredDevice, StoredKernel
 
 
 class Winners(NamedTuple):

@@ -6,7 +6,7 @@ from functools import partial
 
 from tiletune.autotune.exchange import document, losses, spreadsheet, t4
 from tiletune.autotune.exchange.destination import Destination, FileKind
-from tiletune.autotune.store.stored import Snapshot, StoredTrial
+from tiletune.autotune.values.stored import Snapshot, StoredTrial
 
 
 class Format(StrEnum):

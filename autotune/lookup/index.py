@@ -3,35 +3,35 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
-from tiletune.autotune.lookup.neighbours import Layout, Point, Region, apart
-from tiletune.autotune.store.stored import StoredDevice, StoredKernel
+from tiletune.autotune.lookup.neighbours import FieldRoles, Point, Region, apart
 from tiletune.autotune.values.evidence import Failure, ShapeEvidence, is_fault, may_be_same
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device, Environment, Winner
 from tiletune.autotune.values.schema import Schema
+from tiletune.autotune.values.stored import StoredDevice, StoredKernel
 
 
 def distance(schema: Schema, a: Shape, b: Shape) -> float | None:
     """The sum of |log2 ratio| over the fields that may vary; None where a nearest match may not cross."""
-    layout = Layout(schema)
-    (region, point), (other_region, other_point) = layout.locate(a), layout.locate(b)
+    roles = FieldRoles(schema)
+    (region, point), (other_region, other_point) = roles.locate(a), roles.locate(b)
     return apart(point, other_point) if region == other_region else None
 
 
 class ShapeIndex:
     """Evidence by what a call can see of its shapes, and by where those lie."""
 
-    def __init__(self, layout: Layout, shapes: Iterable[ShapeEvidence] = ()) -> None:
-        self.layout = layout
+    def __init__(self, roles: FieldRoles, shapes: Iterable[ShapeEvidence] = ()) -> None:
+        self.roles = roles
         self._alike: dict[Hashable, tuple[ShapeEvidence, ...]] = {}
         self._regions: dict[Hashable, Region] = {}
         for evidence in shapes:
             self.put(evidence)
 
     def put(self, evidence: ShapeEvidence) -> None:
-        visible = self.layout.visible(evidence.shape)
+        visible = self.roles.visible(evidence.shape)
         if visible not in self._alike:
-            region, point = self.layout.locate(evidence.shape)
+            region, point = self.roles.locate(evidence.shape)
             if region not in self._regions:
                 self._regions[region] = Region(len(point))
             self._regions[region].add(visible, point)
@@ -40,11 +40,11 @@ class ShapeIndex:
 
     def alike(self, shape: Shape) -> Sequence[ShapeEvidence]:
         """Of the shapes that a call could not tell from this one."""
-        return self._alike.get(self.layout.visible(shape), ())
+        return self._alike.get(self.roles.visible(shape), ())
 
     def same(self, shape: Shape) -> Sequence[ShapeEvidence]:
         """Those that also have the hidden fields that `shape` gives."""
-        hidden = {name: shape[name] for name in self.layout.hidden & shape.keys()}
+        hidden = {name: shape[name] for name in self.roles.hidden & shape.keys()}
         return [each for each in self.alike(shape) if hidden.items() <= each.shape.items()]
 
     def around(self, region: Hashable, point: Point, limit: float) -> Iterator[list[ShapeEvidence]]:
@@ -94,14 +94,14 @@ class KernelWinners:
     def indexed(self, schema: Schema) -> ShapeIndex:
         """Indexed on first use, and by the asker's schema: a running kernel's may not be the stored one."""
         if self._index is None or schema is not self._schema:
-            layout = Layout(schema)
-            if self._index is None or self._index.layout != layout:
-                self._index = ShapeIndex(layout, self.shapes.values())
+            roles = FieldRoles(schema)
+            if self._index is None or self._index.roles != roles:
+                self._index = ShapeIndex(roles, self.shapes.values())
             self._schema = schema
         return self._index
 
 
-class Index:
+class EvidenceIndex:
     """All that one source knows. `environments` holds the last one seen on each device."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ TIE = 1e-4
 _POSITIVE, _NEGATIVE, _ZERO = object(), object(), object()
 
 
-class Layout:
+class FieldRoles:
     """Which fields of a kernel's shapes a call can see, and which of those a nearest match may vary."""
 
     def __init__(self, schema: Schema) -> None:
@@ -30,7 +30,7 @@ class Layout:
         self.fixed = tuple(name for name in visible if name not in schema.nearest)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Layout) and vars(self) == vars(other)
+        return isinstance(other, FieldRoles) and vars(self) == vars(other)
 
     def visible(self, shape: Shape) -> Hashable:
         """Equal for shapes that a call cannot tell apart."""

@@ -9,7 +9,7 @@ from tiletune.autotune.values.schema import Schema
 
 
 @dataclass(frozen=True)
-class Call:
+class Query:
     """A call has a `shape` where its kernel has a `key`, and a `signature` where it has none.
 
     `version` reads the kernel's source the first time, so it is called only when there is a winner to judge.

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from tiletune.autotune.lookup.query import Call
+from tiletune.autotune.lookup.query import Query
 from tiletune.autotune.values.catalog import builtin_schemas, installed_targets
 from tiletune.autotune.values.errors import InputError, TiletuneError
 
@@ -24,12 +24,12 @@ class RecordingError(TiletuneError):
     """Nothing more can be recorded in the file."""
 
 
-def suite_row(call: Call) -> bytes | None:
+def suite_row(query: Query) -> bytes | None:
     """None for a call that `tiletune tune` could not make again: it has no shape, or its kernel no place."""
-    kernel = call.schema.name if call.schema.name in builtin_schemas() else call.schema.target
-    if call.shape is None or not kernel or kernel.startswith("__main__:"):
+    kernel = query.schema.name if query.schema.name in builtin_schemas() else query.schema.target
+    if query.shape is None or not kernel or kernel.startswith("__main__:"):
         return None
-    return json.dumps({"kernel": kernel, **call.schema.visible(call.shape)}).encode()
+    return json.dumps({"kernel": kernel, **query.schema.visible(query.shape)}).encode()
 
 
 class Recorder:

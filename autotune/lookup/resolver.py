@@ -8,10 +8,10 @@ from collections.abc import Hashable
 from pathlib import Path
 
 from tiletune.autotune.lookup import memo, shipped, sources
-from tiletune.autotune.lookup.library import Library
 from tiletune.autotune.lookup.matching import Finding
-from tiletune.autotune.lookup.query import Call
+from tiletune.autotune.lookup.query import Query
 from tiletune.autotune.lookup.recording import Recorder, RecordingError, suite_row
+from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.values.errors import InputError
 
 CALL_WAIT_S = 2.0
@@ -39,7 +39,7 @@ class Resolver:
     """One process's view of the winners. It keeps no connection open, so it survives a fork."""
 
     def __init__(self) -> None:
-        self._library = Library()
+        self._lookup = WinnerLookup()
         self._settings: Hashable = None
         self._exact_only = False
         self._recorder: Recorder | None = None
@@ -50,30 +50,30 @@ class Resolver:
         self._next_read = 0.0
         self._warned: set[Hashable] = set()
 
-    def find(self, call: Call, is_chosen: bool) -> Finding:
+    def find(self, query: Query, is_chosen: bool) -> Finding:
         self._follow_settings()
         if not self._preloaded:
             self._follow_source()
-        finding = self._library.find_for_call(call, exact_only=self._exact_only)
+        finding = self._lookup.find_for_call(query, exact_only=self._exact_only)
         if is_chosen:
             return finding
         if self._recorder and (finding.answer is None or finding.answer.match != "exact"):
-            self._record(self._recorder, call)
+            self._record(self._recorder, query)
         if finding.unchecked:
             self._warn(
-                (call.schema.name, call.version()),
-                f"{call.schema.name} has changed since it was tuned, so it runs its default. "
-                f"`tiletune validate {call.schema.target}` checks its winners and brings them back",
+                (query.schema.name, query.version()),
+                f"{query.schema.name} has changed since it was tuned, so it runs its default. "
+                f"`tiletune validate {query.schema.target}` checks its winners and brings them back",
             )
         return finding
 
     def preload(self, name: str | Path | None) -> None:
         self._follow_settings()
         source = sources.configured() if name is None else sources.named(name)
-        library = source.read(PRELOAD_WAIT_S)
+        lookup = source.read(PRELOAD_WAIT_S)
         if shipped.is_wanted():
             shipped.load()
-        self._library, self._preloaded = library, True
+        self._lookup, self._preloaded = lookup, True
         memo.forget_all()
 
     def _follow_settings(self) -> None:
@@ -88,28 +88,28 @@ class Resolver:
         self._settings, self._opened = settings, False
 
     def _follow_source(self) -> None:
-        before = self._library, self._library.revision
+        before = self._lookup, self._lookup.revision
         try:
             if not self._opened:
-                self._opened, self._source, self._library, self._next_read = True, None, Library(), 0.0
+                self._opened, self._source, self._lookup, self._next_read = True, None, WinnerLookup(), 0.0
                 self._source = sources.configured()
                 self._read(self._source, CALL_WAIT_S)
             elif self._source and time.monotonic() >= self._next_read and self._source.stamp() != self._stamp:
                 self._read(self._source, 0.0, REREAD_PAUSE_S)
         except Exception as error:  # whatever is wrong with the source, the model must go on
             self._warn(self._settings, f"{error}; going on without it")
-        if before != (self._library, self._library.revision):
+        if before != (self._lookup, self._lookup.revision):
             memo.forget_all()
 
     def _read(self, source: sources.Source, wait_s: float, pause_s: float = 0.0) -> None:
         self._stamp = source.stamp()
         try:
-            self._library = source.read(wait_s)
+            self._lookup = source.read(wait_s)
         finally:
             self._next_read = time.monotonic() + pause_s
 
-    def _record(self, recorder: Recorder, call: Call) -> None:
-        name, row = call.schema.name, suite_row(call)
+    def _record(self, recorder: Recorder, query: Query) -> None:
+        name, row = query.schema.name, suite_row(query)
         if row is None:
             self._warn(name, f"TILETUNE_RECORD leaves out {name}: it needs key=, and a file of its own")
             return
@@ -131,10 +131,10 @@ _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def find(call: Call, is_chosen: bool = False) -> Finding:
+def find(query: Query, is_chosen: bool = False) -> Finding:
     """Where the caller has chosen knobs, the call lacks no winner, and is neither recorded nor warned."""
     with _lock:
-        return _resolver.find(call, is_chosen)
+        return _resolver.find(query, is_chosen)
 
 
 def preload(source: str | Path | None = None) -> None:

@@ -5,7 +5,7 @@ import json
 import os
 from dataclasses import replace
 
-from tiletune.autotune.lookup.index import Index
+from tiletune.autotune.lookup.index import EvidenceIndex
 from tiletune.autotune.values import catalog
 
 
@@ -14,10 +14,10 @@ def is_wanted() -> bool:
 
 
 @functools.cache
-def load() -> Index:
+def load() -> EvidenceIndex:
     from tiletune.autotune.exchange.winners_file import load_winners
 
-    index = Index()
+    index = EvidenceIndex()
     folders = (family / "winners" for family in catalog.families())
     files = [file for folder in folders if folder.is_dir() for file in folder.iterdir()]
     for file in sorted((file for file in files if file.name.endswith(".json")), key=lambda f: f.name):

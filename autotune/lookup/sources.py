@@ -10,10 +10,10 @@ from typing import Protocol
 
 import platformdirs
 
-from tiletune.autotune.lookup.index import Index
-from tiletune.autotune.lookup.library import Library
-from tiletune.autotune.store.stored import Snapshot
+from tiletune.autotune.lookup.index import EvidenceIndex
+from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.values.errors import StoreError, TiletuneError
+from tiletune.autotune.values.stored import Snapshot
 
 _TRANSFER_S = 10.0
 
@@ -26,7 +26,7 @@ class Source(Protocol):
     def stamp(self) -> Hashable:
         """Cheap, and different once there is reason to read again."""
 
-    def read(self, wait_s: float) -> Library:
+    def read(self, wait_s: float) -> WinnerLookup:
         """Raises a TiletuneError. No connection stays open."""
 
 
@@ -60,31 +60,33 @@ class File:
     def __init__(self, path: Path, *, optional: bool = False) -> None:
         self._path = path
         self._optional = optional
-        self._library = Library()
+        self._lookup = WinnerLookup()
         self._inode: int | None = None
 
     def stamp(self) -> Hashable:
         return _stat(self._path), _stat(Path(f"{self._path}-wal"))
 
-    def read(self, wait_s: float) -> Library:
+    def read(self, wait_s: float) -> WinnerLookup:
         try:
             return self._read(wait_s)
         except (FileNotFoundError, NoDatabaseError):
             if self._optional:
-                return Library()
+                return WinnerLookup()
             raise NoDatabaseError(f"there is no database at {self._path}") from None
         except OSError as error:
             raise StoreError(f"cannot read the database {self._path}: {error.strerror}") from None
 
-    def _read(self, wait_s: float) -> Library:
+    def _read(self, wait_s: float) -> WinnerLookup:
         inode = self._path.stat().st_ino
         from tiletune.autotune.store.location import is_export
 
         if is_export(self._path):
             return _of_export(self._path.read_bytes(), str(self._path))
-        self._library = _refreshed(self._library if inode == self._inode else Library(), self._path, wait_s)
+        self._lookup = _refreshed(
+            self._lookup if inode == self._inode else WinnerLookup(), self._path, wait_s
+        )
         self._inode = inode
-        return self._library
+        return self._lookup
 
 
 class Server:
@@ -96,8 +98,8 @@ class Server:
     def stamp(self) -> Hashable:
         return None
 
-    def read(self, wait_s: float) -> Library:
-        return _refreshed(Library(), self._url, wait_s)
+    def read(self, wait_s: float) -> WinnerLookup:
+        return _refreshed(WinnerLookup(), self._url, wait_s)
 
 
 class Service:
@@ -110,7 +112,7 @@ class Service:
     def stamp(self) -> Hashable:
         return None
 
-    def read(self, wait_s: float) -> Library:
+    def read(self, wait_s: float) -> WinnerLookup:
         return _of_export(self._download(wait_s), self._name)
 
     def snapshot(self, wait_s: float) -> Snapshot:
@@ -145,25 +147,25 @@ class Service:
         return bytes(body)
 
 
-def _refreshed(library: Library, database: str | Path, wait_s: float) -> Library:
+def _refreshed(lookup: WinnerLookup, database: str | Path, wait_s: float) -> WinnerLookup:
     from tiletune.autotune.store.location import MissingStoreError
     from tiletune.autotune.store.store import Store
 
     try:
         with Store.open(database, read_only=True, wait_s=wait_s) as store:
-            library.refresh(store)
+            lookup.refresh(store)
     except MissingStoreError as error:
         raise NoDatabaseError(str(error)) from None
-    return library
+    return lookup
 
 
-def _of_export(data: bytes, name: str) -> Library:
+def _of_export(data: bytes, name: str) -> WinnerLookup:
     from tiletune.autotune.exchange.winners_file import load_winners
 
-    index = Index()
+    index = EvidenceIndex()
     with _reading(name):
         index.update(*load_winners(json.loads(data)))
-    return Library(index=index)
+    return WinnerLookup(index=index)
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from tiletune.autotune.measure.timing import Runner, Stopwatch
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Device, Environment, Limits, Status, Timing, Trial
-from tiletune.autotune.values.work import Outcome, Problem, Race
+from tiletune.autotune.values.work import InputsKey, MeasurerCalls, Race, TrialReply
 
 _KEPT_CASES = 8
 _KEPT_SHARE_OF_MEMORY = 0.4
@@ -29,13 +29,13 @@ _KEPT_SHARE_OF_MEMORY = 0.4
 _COPIES_TO_CHECK = 5
 
 
-class Measurer:
-    """Lives in a worker process, on one GPU or in the interpreter. The tuner calls its methods by name."""
+class Measurer(MeasurerCalls):
+    """Lives in a worker process, on one GPU or in the interpreter."""
 
     def __init__(self, index: int) -> None:
         self._on_gpu = not runtime.INTERPRETING
         self._device = torch.device("cuda", index) if self._on_gpu else torch.device("cpu")
-        self._cases: dict[Problem, Case] = {}
+        self._cases: dict[InputsKey, Case] = {}
         torch.set_grad_enabled(False)
         if self._on_gpu:
             torch.cuda.set_device(index)
@@ -56,23 +56,23 @@ class Measurer:
         card = str(torch.cuda.get_device_properties(self._device).uuid) if self._on_gpu else ""
         return runtime.describe(self._device), runtime.environment(), card
 
-    def prepare(self, problem: Problem) -> str:
+    def prepare(self, inputs: InputsKey) -> str:
         """Makes the inputs and the reference's results, unless they are at hand. Returns the version."""
-        version = load(problem.target).version
-        self._keep_case(problem)
+        version = load(inputs.target).version
+        self._keep_case(inputs)
         return version
 
-    def _keep_case(self, problem: Problem) -> None:
-        if problem in self._cases:
-            self._cases[problem] = self._cases.pop(problem)
+    def _keep_case(self, inputs: InputsKey) -> None:
+        if inputs in self._cases:
+            self._cases[inputs] = self._cases.pop(inputs)
             return
         while self._cases and (len(self._cases) >= _KEPT_CASES or self._is_crowded()):
             del self._cases[next(iter(self._cases))]
-        kernel = load(problem.target)
-        moved_bytes = kernel.of_shape(kernel.bytes, problem.shape) if kernel.bytes else 0
+        kernel = load(inputs.target)
+        moved_bytes = kernel.of_shape(kernel.bytes, inputs.shape) if kernel.bytes else 0
         for _ in range(2 if _COPIES_TO_CHECK * moved_bytes < self._memory_bytes else 0):
             try:
-                self._cases[problem] = Case(kernel, problem.shape, self._device, problem.seed)
+                self._cases[inputs] = Case(kernel, inputs.shape, self._device, inputs.seed)
                 return
             except Exception as error:
                 if not is_out_of_memory(error):
@@ -80,7 +80,7 @@ class Measurer:
             self._cases.clear()
             gc.collect()
         raise InputError(
-            f"{kernel.schema.name} {str(problem.shape)[:200]} is too large for the device: "
+            f"{kernel.schema.name} {str(inputs.shape)[:200]} is too large for the device: "
             f"checking needs about {_COPIES_TO_CHECK} times the tensors' size, "
             f"and it has {self._memory_bytes / 2**30:.0f} GiB of memory"
         )
@@ -88,41 +88,43 @@ class Measurer:
     def _is_crowded(self) -> bool:
         return self._on_gpu and torch.cuda.memory_allocated() > _KEPT_SHARE_OF_MEMORY * self._memory_bytes
 
-    def release(self, problem: Problem) -> None:
-        self._cases.pop(problem, None)
+    def release(self, inputs: InputsKey) -> None:
+        self._cases.pop(inputs, None)
 
-    def call_signature(self, problem: Problem) -> str | None:
-        case = self._cases[problem]
+    def call_signature(self, inputs: InputsKey) -> str | None:
+        case = self._cases[inputs]
         return (
             None
             if case.kernel.key
             else case.kernel.call_signature(case.arguments.args, case.arguments.kwargs)
         )
 
-    def compile_jobs(self, problem: Problem, configs: Sequence[Config]) -> list[list[bytes]]:
-        case = self._cases[problem]
+    def compile_jobs(self, inputs: InputsKey, configs: Sequence[Config]) -> list[list[bytes]]:
+        case = self._cases[inputs]
         jobs = [pending_compiles(functools.partial(case.launch, config)) for config in configs]
         case.restore()
         self._synchronize()
         return jobs
 
-    def trial(self, problem: Problem, config: Config, best_us: float | None) -> Outcome:
+    def trial(self, inputs: InputsKey, config: Config, best_us: float | None) -> TrialReply:
         """Checks a configuration and, if it is right, times it quickly."""
         try:
-            error, timing = self._check_and_time(self._cases[problem], config, best_us)
+            error, timing = self._check_and_time(self._cases[inputs], config, best_us)
         except MismatchError as mismatch:
             trial = Trial(config, Status.WRONG, error=mismatch.error, detail=str(mismatch))
-            return Outcome(trial, spoiled=isinstance(mismatch, OutOfBoundsError))
+            return TrialReply(trial, spoiled=isinstance(mismatch, OutOfBoundsError))
         except Exception as failure:
             if is_out_of_memory(failure) and len(self._cases) > 1:
-                self._cases = {problem: self._cases[problem]}
-                return self.trial(problem, config, best_us)
+                self._cases = {inputs: self._cases[inputs]}
+                return self.trial(inputs, config, best_us)
             try:
                 self._synchronize()
             except RuntimeError as fault:
-                return Outcome(Trial(config, Status.CRASHED, detail=str(fault).splitlines()[0]), spoiled=True)
-            return Outcome(Trial(config, Status.UNFIT, detail=reason(failure)))
-        return Outcome(
+                return TrialReply(
+                    Trial(config, Status.CRASHED, detail=str(fault).splitlines()[0]), spoiled=True
+                )
+            return TrialReply(Trial(config, Status.UNFIT, detail=reason(failure)))
+        return TrialReply(
             Trial(
                 config,
                 Status.OK,
@@ -143,9 +145,9 @@ class Measurer:
     def _runner(self, case: Case, config: Config) -> Runner:
         return self._stopwatch.prepare(functools.partial(case.launch, config), case.reset)
 
-    def race(self, problem: Problem, configs: Sequence[Config], peers: bool, thorough: bool) -> Race:
+    def race(self, inputs: InputsKey, configs: Sequence[Config], peers: bool, thorough: bool) -> Race:
         """Times checked configurations against each other. `thorough` adds slow baselines, and the probes."""
-        case = self._cases[problem]
+        case = self._cases[inputs]
         kept = self._peers(case, thorough) if peers else {}
 
         def runners(ours: Case) -> dict[Any, Runner]:
@@ -156,9 +158,7 @@ class Measurer:
 
         probes = {}
         if self._on_gpu:
-            moved_bytes = (
-                case.kernel.of_shape(case.kernel.bytes, problem.shape) if case.kernel.bytes else None
-            )
+            moved_bytes = case.kernel.of_shape(case.kernel.bytes, inputs.shape) if case.kernel.bytes else None
             probes = {"yardstick": self._probes.yardstick} | (
                 self._probes.of_size(moved_bytes) if thorough else {}
             )

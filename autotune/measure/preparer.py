@@ -15,13 +15,13 @@ from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device, Workload
 from tiletune.autotune.values.schema import Schema
-from tiletune.autotune.values.work import Loaded, Plan
+from tiletune.autotune.values.work import LoadedKernel, PreparerCalls, SearchPlan
 
 
-class Preparer:
-    """Lives in a worker process. The tuner calls its methods by name."""
+class Preparer(PreparerCalls):
+    """Lives in a worker process."""
 
-    def describe(self, target: str) -> Loaded:
+    def describe(self, target: str) -> LoadedKernel:
         kernel = load(target)
         builtin = builtin_schemas().get(kernel.schema.name)
         if builtin and builtin.target != kernel.schema.target:
@@ -34,12 +34,14 @@ class Preparer:
             home = kernel.schema.target
         schema = Schema.from_json(kernel.schema.to_json(), home)
         schema = dataclasses.replace(schema, complete=kernel.schema.complete)
-        return Loaded(schema, kernel.version, kernel.launch.__code__.co_filename)
+        return LoadedKernel(schema, kernel.version, kernel.launch.__code__.co_filename)
 
     def targets_in(self, place: str) -> list[str]:
         return [f"{place}:{name}" for name in declared_in(place)]
 
-    def plan(self, target: str, shape: Shape, device: Device, fixed: Mapping[str, Sequence[Any]]) -> Plan:
+    def plan(
+        self, target: str, shape: Shape, device: Device, fixed: Mapping[str, Sequence[Any]]
+    ) -> SearchPlan:
         kernel = load(target)
         with users_code(kernel, "where, default or shortlist", shape):
             shortlist = kernel.shortlist(shape, device) if kernel.shortlist else None
@@ -47,7 +49,7 @@ class Preparer:
             if shortlist is not None and not configs:  # the values asked for lie outside the shortlist
                 configs = [kernel.complete(given, shape, device) for given in combinations(fixed)]
             default = kernel.complete({}, shape, device)
-        return Plan(configs, shortlist is not None, default, self.workload(target, shape))
+        return SearchPlan(configs, shortlist is not None, default, self.workload(target, shape))
 
     def workload(self, target: str, shape: Shape) -> Workload:
         kernel = load(target)

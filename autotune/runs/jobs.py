@@ -4,67 +4,71 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any
 
-from tiletune.autotune.lookup.library import Library
-from tiletune.autotune.runs.kernels import Permitted
-from tiletune.autotune.runs.order import Order
-from tiletune.autotune.runs.watch import Watch
-from tiletune.autotune.store import run_winners
+from tiletune.autotune.lookup.winners import WinnerLookup
+from tiletune.autotune.runs.heartbeat import Heartbeat
+from tiletune.autotune.runs.kernels import PermittedKernels
+from tiletune.autotune.runs.request import RunRequest
 from tiletune.autotune.store.store import Store
+from tiletune.autotune.sweep.session import ShapeRequest
 from tiletune.autotune.sweep.subjects import winners_to_check
-from tiletune.autotune.sweep.tune import Options, Request, tune
+from tiletune.autotune.sweep.tune import Options, tune
 from tiletune.autotune.sweep.validate import validate, validation_json
 from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.records import Validation, Verdict, Winner
-from tiletune.autotune.values.work import Loaded
-from tiletune.autotune.workers.rig import Rig
+from tiletune.autotune.values.work import LoadedKernel
+from tiletune.autotune.workers.pool import WorkerPool
 
 
 @dataclass
-class Job:
+class ClaimedRun:
     store: Store
-    rig: Rig
-    permitted: Permitted
+    pool: WorkerPool
+    permitted: PermittedKernels
     run: int
-    order: Order
-    _loaded: dict[str, Loaded] = field(default_factory=dict)
+    request: RunRequest
+    _loaded: dict[str, LoadedKernel] = field(default_factory=dict)
 
-    def carry_out(self, watch: Watch) -> list[dict[str, Any]]:
-        return self._tune(watch) if self.order.kind == "tune" else self._validate(watch)
+    def carry_out(self, heartbeat: Heartbeat) -> list[dict[str, Any]]:
+        return self._tune(heartbeat) if self.request.kind == "tune" else self._validate(heartbeat)
 
     def results_so_far(self) -> list[dict[str, Any]]:
         """The verdicts of a validation. A sweep that is cut short leaves only its trials and winners."""
-        return [validation_json(v) for v in run_winners.planned(self.store, self.run).values() if v]
+        return [validation_json(v) for v in self.store.planned_validations(self.run).values() if v]
 
-    def _load(self, name: str) -> Loaded:
+    def _load(self, name: str) -> LoadedKernel:
         if name not in self._loaded:
-            self._loaded[name] = self.permitted.load(self.rig, name)
+            self._loaded[name] = self.permitted.load(self.pool, name)
         return self._loaded[name]
 
-    def _tune(self, watch: Watch) -> list[dict[str, Any]]:
-        order, kernel = self.order, self._load(self.order.kernel or "")
-        rig = copy.copy(self.rig)  # a machine may have other models of card than the one asked for
-        rig.lanes = [lane for lane in rig.lanes if order.device in (None, lane.device.name)]
-        requests = [Request(kernel, kernel.schema.parse(shape)) for shape in order.shapes]
-        options = Options(order.budget, order.strategy or Options.strategy)
-        watch.start_at(0, len(requests) * len(rig.devices))
-        return [result.to_json() for result in tune(self.store, rig, requests, options, self.run, watch)]
+    def _tune(self, heartbeat: Heartbeat) -> list[dict[str, Any]]:
+        request, kernel = self.request, self._load(self.request.kernel or "")
+        pool = copy.copy(self.pool)  # a machine may have other models of card than the one asked for
+        pool.workers = [worker for worker in pool.workers if request.device in (None, worker.device.name)]
+        requests = [ShapeRequest(kernel, kernel.schema.parse(shape)) for shape in request.shapes]
+        options = Options(request.budget, request.strategy or Options.strategy)
+        heartbeat.start_at(0, len(requests) * len(pool.devices))
+        return [result.to_json() for result in tune(self.store, pool, requests, options, self.run, heartbeat)]
 
-    def _validate(self, watch: Watch) -> list[dict[str, Any]]:
-        if not (planned := run_winners.planned(self.store, self.run)):
-            run_winners.plan(self.store, self.run, self._winners())
-            planned = run_winners.planned(self.store, self.run)
+    def _validate(self, heartbeat: Heartbeat) -> list[dict[str, Any]]:
+        if not (planned := self.store.planned_validations(self.run)):
+            self.store.plan_validation(self.run, self._winners())
+            planned = self.store.planned_validations(self.run)
         left = [winner for winner, validation in planned.items() if not _is_settled(validation)]
-        watch.start_at(len(planned) - len(left), len(planned))
-        retune = self.order.retune
-        validate(self.store, self.rig, left, self.run, self._load, retune=retune, observer=watch)
-        untuned = [s for s in self.order.shapes if not any(_is_for(winner, s) for winner in planned)]
-        skipped = {"kernel": self.order.kernel, "verdict": Verdict.SKIPPED, "detail": "it has no winner"}
+        heartbeat.start_at(len(planned) - len(left), len(planned))
+        retune = self.request.retune
+        validate(self.store, self.pool, left, self.run, self._load, retune=retune, observer=heartbeat)
+        untuned = [s for s in self.request.shapes if not any(_is_for(winner, s) for winner in planned)]
+        skipped = {"kernel": self.request.kernel, "verdict": Verdict.SKIPPED, "detail": "it has no winner"}
         return self.results_so_far() + [skipped | {"shape": shape} for shape in untuned]
 
     def _winners(self) -> list[Winner]:
-        order = self.order
-        winners = winners_to_check(Library(self.store), self.rig, self._load, order.kernel, order.device)
-        return [w for w in winners if not order.shapes or any(_is_for(w, shape) for shape in order.shapes)]
+        request = self.request
+        winners = winners_to_check(
+            WinnerLookup(self.store), self.pool, self._load, request.kernel, request.device
+        )
+        return [
+            w for w in winners if not request.shapes or any(_is_for(w, shape) for shape in request.shapes)
+        ]
 
 
 def _is_settled(validation: Validation | None) -> bool:

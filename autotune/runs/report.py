@@ -5,28 +5,27 @@ from dataclasses import asdict
 from datetime import datetime
 from typing import Any
 
-from tiletune.autotune.runs.order import Order
-from tiletune.autotune.store.leases import Worker
-from tiletune.autotune.store.runs import Run, State
+from tiletune.autotune.runs.request import RunRequest
+from tiletune.autotune.values.runs import Run, RunState, WorkerRecord
 
 _WORKERS_NAMED = 3
 
 
-def waiting(run: Run, workers: Sequence[Worker]) -> str | None:
+def waiting(run: Run, workers: Sequence[WorkerRecord]) -> str | None:
     """Why a queued run will not start as things stand. None if it only awaits its turn."""
-    if run.state is not State.QUEUED or run.request is None:
+    if run.state is not RunState.QUEUED or run.request is None:
         return None
     if not workers:
         return "no worker is running yet: one takes some seconds to start, and `tiletune worker` adds one"
-    order = Order.from_json(run.request)
-    obstacles = {worker.name: order.obstacle(worker) for worker in workers}
+    request = RunRequest.from_json(run.request)
+    obstacles = {worker.name: request.obstacle(worker) for worker in workers}
     if None in obstacles.values():
         return None
     reasons = [f"{name} {obstacle}" for name, obstacle in obstacles.items()]
     return f"no worker can take it: {'; '.join(reasons[:_WORKERS_NAMED])}"
 
 
-def summary(run: Run, workers: Sequence[Worker]) -> dict[str, Any]:
+def summary(run: Run, workers: Sequence[WorkerRecord]) -> dict[str, Any]:
     return {
         "id": run.id,
         "kind": run.kind,
@@ -43,7 +42,7 @@ def summary(run: Run, workers: Sequence[Worker]) -> dict[str, Any]:
     }
 
 
-def whole(run: Run, workers: Sequence[Worker]) -> dict[str, Any]:
+def whole(run: Run, workers: Sequence[WorkerRecord]) -> dict[str, Any]:
     return summary(run, workers) | {"request": run.request, "results": run.results or []}
 
 

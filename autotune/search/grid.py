@@ -13,7 +13,7 @@ MAX_LEVELS = 128
 
 
 @dataclass(frozen=True)
-class Axis:
+class KnobAxis:
     """One knob. `codes` numbers each row's value; each of `gaps` is a squared distance between two codes."""
 
     codes: np.ndarray
@@ -21,7 +21,7 @@ class Axis:
     ordered: bool
 
 
-def axis_of(values: Sequence[Any]) -> Axis:
+def axis_of(values: Sequence[Any]) -> KnobAxis:
     """Numbers differ by being unequal, by how far apart they lie, and by whether they are powers of two."""
     levels = list(dict.fromkeys(values))
     ordered = all(isinstance(level, int | float) for level in levels if level is not None)
@@ -36,7 +36,7 @@ def axis_of(values: Sequence[Any]) -> Axis:
         powers = np.array([isinstance(level, int) and level.bit_count() <= 1 for level in levels], float)
         if 1 < powers.sum() < len(levels) - 1:
             gaps.append(squared_gaps(powers))
-    return Axis(np.array([code[value] for value in values]), tuple(gaps), ordered)
+    return KnobAxis(np.array([code[value] for value in values]), tuple(gaps), ordered)
 
 
 def squared_gaps(places: np.ndarray) -> np.ndarray:

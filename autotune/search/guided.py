@@ -6,7 +6,7 @@ import numpy as np
 
 from tiletune.autotune.search.grid import Grid
 from tiletune.autotune.search.hints import favourites, hint_axis, hints_of, lessons
-from tiletune.autotune.search.problem import USUAL_TRIALS, Problem, Strategy
+from tiletune.autotune.search.space import USUAL_TRIALS, SearchSpace, Strategy
 from tiletune.autotune.search.surrogate import Forecast, Surrogate, one_core
 from tiletune.autotune.values.mappings import Config
 
@@ -24,22 +24,22 @@ LOCAL_EVERY = 2
 class Guided(Strategy):
     """Speeds are relative: 1 is the fastest so far, and 0 a failure."""
 
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
-        self.configs = list(dict.fromkeys(problem.candidates))
-        self.rng = np.random.default_rng(problem.seed)
+    def __init__(self, space: SearchSpace) -> None:
+        super().__init__(space)
+        self.configs = list(dict.fromkeys(space.candidates))
+        self.rng = np.random.default_rng(space.seed)
         self.grid = Grid(self.configs)
         self.costs: dict[Config, float] = {}
         self.picks = 0
         with one_core():
-            self.hints = hints_of(problem, self.grid, self.rng)
+            self.hints = hints_of(space, self.grid, self.rng)
         trend = np.stack([np.ones(len(self.configs)), *(2 * (h - h.mean()) for h in self.hints)], axis=1)
         self.model = Surrogate([*self.grid.axes, *map(hint_axis, self.hints[:1])], trend.astype(np.float32))
 
     def _choose(self, count: int) -> Iterable[Config]:
         untried = np.ones(len(self.configs), bool)
         untried[[self.grid.rows[config] for config in self.seen & self.legal]] = False
-        if self.problem.budget is None:
+        if self.space.budget is None:
             count = min(count, USUAL_TRIALS + CLOSING_TRIALS - self._charged())
         if count <= 0 or not untried.any():
             return []
@@ -57,13 +57,13 @@ class Guided(Strategy):
         return len(self.costs) + min(len(self.latencies.keys() - self.costs.keys()), USUAL_TRIALS)
 
     def _costs(self) -> np.ndarray:
-        if self.problem.is_compiled is None:
+        if self.space.is_compiled is None:
             return np.ones(len(self.configs))
-        return np.where(list(map(self.problem.is_compiled, self.configs)), COMPILED_COST, 1.0)
+        return np.where(list(map(self.space.is_compiled, self.configs)), COMPILED_COST, 1.0)
 
     def _opening(self, count: int, untried: np.ndarray, costs: np.ndarray) -> list[int]:
         """Half of the batch is what did well elsewhere; the rest is drawn by lot, compiled ones first."""
-        liked = (self.grid.rows.get(config) for config in favourites(self.problem))
+        liked = (self.grid.rows.get(config) for config in favourites(self.space))
         rows = list(dict.fromkeys(row for row in liked if row is not None and untried[row]))
         rows = rows[: (count + 1) // 2]
         untried[rows] = False
@@ -113,10 +113,10 @@ class Guided(Strategy):
         return leader, idle
 
     def _is_closing(self, idle: float) -> bool:
-        budget = self.problem.budget
+        budget = self.space.budget
         if budget is None and len(self.latencies) >= USUAL_TRIALS:
             return True
-        return self.problem.stop_early and idle >= max(PATIENCE, (budget or 0) / 3)
+        return self.space.stop_early and idle >= max(PATIENCE, (budget or 0) / 3)
 
     def _closing(
         self, count: int, untried: np.ndarray, costs: np.ndarray, forecast: Forecast, top: float, leader: int

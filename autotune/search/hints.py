@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from tiletune.autotune.search.grid import Axis, Grid, squared_gaps
-from tiletune.autotune.search.problem import Problem
+from tiletune.autotune.search.grid import Grid, KnobAxis, squared_gaps
+from tiletune.autotune.search.space import SearchSpace
 from tiletune.autotune.search.surrogate import Forecast, Surrogate
 from tiletune.autotune.values.mappings import Config
 
@@ -15,28 +15,28 @@ MAX_LESSONS = 160
 _LEVELS = 16
 
 
-def hints_of(problem: Problem, grid: Grid, rng: np.random.Generator) -> list[np.ndarray]:
+def hints_of(space: SearchSpace, grid: Grid, rng: np.random.Generator) -> list[np.ndarray]:
     """Guesses at each row's speed, with 1 for the fastest; the most trusted first."""
-    guesses = (_from_prior(prior, grid, rng) for prior in problem.priors)
+    guesses = (_from_prior(prior, grid, rng) for prior in space.priors)
     hints = list(itertools.islice((guess for guess in guesses if guess is not None), MAX_PRIORS))
-    if ranked := [grid.rows[config] for config in problem.ranking if config in grid.rows]:
+    if ranked := [grid.rows[config] for config in space.ranking if config in grid.rows]:
         hints.append(np.zeros(len(grid.rows)))
         hints[-1][ranked] = np.linspace(1, 0, len(ranked), endpoint=False) ** 2
     return hints
 
 
-def favourites(problem: Problem) -> Iterable[Config]:
+def favourites(space: SearchSpace) -> Iterable[Config]:
     """The winners of the nearest priors and of the cost model, then their runners-up, and so on."""
-    legal = set(problem.candidates)
-    orders = [sorted(filter(legal.__contains__, prior), key=prior.__getitem__) for prior in problem.priors]
-    orders = [*[order for order in orders if order][:MAX_PRIORS], list(problem.ranking)]
+    legal = set(space.candidates)
+    orders = [sorted(filter(legal.__contains__, prior), key=prior.__getitem__) for prior in space.priors]
+    orders = [*[order for order in orders if order][:MAX_PRIORS], list(space.ranking)]
     return (config for rank in itertools.zip_longest(*orders) for config in rank if config is not None)
 
 
-def hint_axis(hint: np.ndarray) -> Axis:
+def hint_axis(hint: np.ndarray) -> KnobAxis:
     """A hint as one more knob: rows that were alike elsewhere are probably alike here."""
     codes = np.rint(np.clip(hint, 0, 1) * _LEVELS).astype(int)
-    return Axis(codes, (squared_gaps(np.linspace(0, 3, _LEVELS + 1)),), ordered=True)
+    return KnobAxis(codes, (squared_gaps(np.linspace(0, 3, _LEVELS + 1)),), ordered=True)
 
 
 def lessons(speeds: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from tiletune.autotune.search.grid import Axis
+from tiletune.autotune.search.grid import KnobAxis
 
 _FIT_STEPS = 12
 _STEP_SIZE = 0.25
@@ -30,7 +30,7 @@ def one_core() -> Iterator[None]:
 class Surrogate:
     """Two rows correlate as exp(-sum of weight × gap). `trend` has a column for each linear term."""
 
-    def __init__(self, axes: Sequence[Axis], trend: np.ndarray) -> None:
+    def __init__(self, axes: Sequence[KnobAxis], trend: np.ndarray) -> None:
         self.axes = axes
         self.trend = trend
         self.gaps = [(axis, gap) for axis in axes for gap in axis.gaps]

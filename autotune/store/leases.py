@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 import sqlalchemy as sa
@@ -14,6 +14,7 @@ from tiletune.autotune.store import rows
 from tiletune.autotune.store import tables as t
 from tiletune.autotune.store.database import Database
 from tiletune.autotune.values.errors import StoreError
+from tiletune.autotune.values.runs import WorkerRecord
 
 LEASE_S = 8.0
 RENEW_S = 2.0
@@ -21,16 +22,6 @@ _UNIX_TIME = {
     "sqlite": "((julianday('now') - 2440587.5) * 86400.0)",
     "postgresql": "date_part('epoch', clock_timestamp())",
 }
-
-
-@dataclass(frozen=True, slots=True)
-class Worker:
-    """What a worker can run. `devices` and `kernels` are names."""
-
-    name: str
-    devices: list[str]
-    triton: str
-    kernels: list[str]
 
 
 def process_name() -> str:
@@ -42,7 +33,7 @@ def clock(connection: sa.Connection) -> sa.ColumnElement[float]:
     return sa.literal_column(_UNIX_TIME[connection.dialect.name], sa.Double())
 
 
-def announce(connection: sa.Connection, worker: Worker) -> None:
+def announce(connection: sa.Connection, worker: WorkerRecord) -> None:
     values = {**asdict(worker), "lease_until": clock(connection) + LEASE_S}
     save = rows.upsert(connection, t.workers).values(values)
     connection.execute(save.on_conflict_do_update(index_elements=["name"], set_=values))
@@ -54,10 +45,11 @@ def retire(connection: sa.Connection, name: str) -> None:
     connection.execute(t.workers.delete().where(gone))
 
 
-def live_workers(connection: sa.Connection) -> list[Worker]:
+def live_workers(connection: sa.Connection) -> list[WorkerRecord]:
     query = sa.select(*t.workers.c["name", "devices", "triton", "kernels"]).order_by(t.workers.c.name)
     return [
-        Worker(*row) for row in connection.execute(query.where(t.workers.c.lease_until >= clock(connection)))
+        WorkerRecord(*row)
+        for row in connection.execute(query.where(t.workers.c.lease_until >= clock(connection)))
     ]
 
 

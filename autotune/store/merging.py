@@ -9,8 +9,8 @@ import sqlalchemy as sa
 from tiletune.autotune.store import baselines, registry, revisions, rows, studies, trials, winners
 from tiletune.autotune.store import tables as t
 from tiletune.autotune.store.database import Database
-from tiletune.autotune.store.stored import Merged, Snapshot, StoredDevice, StoredKernel, StudyRecord
 from tiletune.autotune.values.records import Trial
+from tiletune.autotune.values.stored import Merged, Snapshot, StoredDevice, StoredKernel, StudyRecord
 
 
 def merge(database: Database, snapshot: Snapshot) -> Merged:

@@ -9,11 +9,11 @@ import sqlalchemy as sa
 
 from tiletune.autotune.store import rows
 from tiletune.autotune.store import tables as t
-from tiletune.autotune.store.stored import StoredDevice, StoredKernel
 from tiletune.autotune.values.catalog import builtin_schemas
 from tiletune.autotune.values.errors import StoreError
 from tiletune.autotune.values.records import Device, Environment, Limits
 from tiletune.autotune.values.schema import Schema
+from tiletune.autotune.values.stored import StoredDevice, StoredKernel
 
 
 def find_or_add(

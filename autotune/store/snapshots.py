@@ -11,9 +11,9 @@ import sqlalchemy as sa
 
 from tiletune.autotune.store import baselines, evidence, registry, revisions, rows
 from tiletune.autotune.store import tables as t
-from tiletune.autotune.store.stored import Baseline, Changes, Snapshot, StudyRecord
 from tiletune.autotune.values.evidence import fold
 from tiletune.autotune.values.records import Phase, Status, Study
+from tiletune.autotune.values.stored import Baseline, Changes, Snapshot, StudyRecord
 
 _DEVICE = operator.attrgetter(*(column.name for column in rows.DEVICE))
 _ENVIRONMENT = operator.attrgetter(*(column.name for column in rows.ENVIRONMENT))

@@ -1,7 +1,6 @@
 """The database, as the rest of tiletune sees it."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,19 +23,12 @@ from tiletune.autotune.store import (
 from tiletune.autotune.store.database import Database
 from tiletune.autotune.store.location import locate
 from tiletune.autotune.store.opening import open_database
-from tiletune.autotune.store.stored import (
-    Changes,
-    Merged,
-    Page,
-    Snapshot,
-    StoredDevice,
-    StoredKernel,
-    StoredTrial,
-)
+from tiletune.autotune.store.queue import RunQueue
+from tiletune.autotune.store.stats.stats import Stats
 from tiletune.autotune.store.studies import StudyIds
 from tiletune.autotune.store.trials import append
 from tiletune.autotune.values.evidence import ShapeEvidence
-from tiletune.autotune.values.mappings import Shape
+from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import (
     Device,
     Environment,
@@ -50,8 +42,18 @@ from tiletune.autotune.values.records import (
     now,
 )
 from tiletune.autotune.values.schema import Schema
+from tiletune.autotune.values.stored import (
+    Changes,
+    Merged,
+    Page,
+    Snapshot,
+    StoredDevice,
+    StoredKernel,
+    StoredTrial,
+)
 
 _REMEMBERED_STUDIES = 4096
+_PAGE = 20_000
 
 
 class Store:
@@ -59,6 +61,8 @@ class Store:
 
     def __init__(self, database: Database) -> None:
         self._database = database
+        self.queue = RunQueue(database)
+        self.stats = Stats(database)
         self._ids: dict[Study, StudyIds] = {}
 
     @classmethod
@@ -97,38 +101,30 @@ class Store:
     def name(self) -> str:
         return self._database.location.name
 
-    def reading(self) -> AbstractContextManager[sa.Connection]:
-        """A transaction that sees one moment, for the other modules of this package."""
-        return self._database.reading()
-
-    def writing(self) -> AbstractContextManager[sa.Connection]:
-        """A transaction that commits at its end, for the other modules of this package. Never nest them."""
-        return self._database.writing()
-
     def save_kernel(self, schema: Schema, version: str) -> None:
-        with self.writing() as connection:
+        with self._database.writing() as connection:
             if registry.save_kernel(connection, StoredKernel(schema, version)):
                 revisions.advance(connection)
 
     def kernels(self) -> dict[str, StoredKernel]:
-        with self.reading() as connection:
+        with self._database.reading() as connection:
             return registry.kernels(connection)
 
     def note_device(self, device: Device, environment: Environment) -> None:
-        with self.writing() as connection:
+        with self._database.writing() as connection:
             if registry.note_device(connection, device, environment):
                 revisions.advance(connection)
 
     def devices(self) -> list[StoredDevice]:
-        with self.reading() as connection:
+        with self._database.reading() as connection:
             return registry.devices(connection)
 
     def record_limits(self, device: Device, limits: Limits) -> None:
-        with self.writing() as connection:
+        with self._database.writing() as connection:
             registry.record_limits(connection, device, limits)
 
     def open_study(self, study: Study, workload: Workload) -> None:
-        with self.writing() as connection:
+        with self._database.writing() as connection:
             ids, new_device = studies.add(connection, study)
             studies.lock(connection, ids.shape)
             described = studies.describe(connection, ids.study, workload)
@@ -149,7 +145,7 @@ class Store:
     def record(self, study: Study, trials: Iterable[Trial], run: int | None = None) -> None:
         """Append the trials whose uid is new, as one round, and derive the winner, in one transaction."""
         ids = self._opened(study)
-        with self.writing() as connection:
+        with self._database.writing() as connection:
             studies.lock(connection, ids.shape)
             ordered = winners.in_order(connection, ids.shape, list(trials))
             new = append(connection, ids.study, study.kernel, ordered, run)
@@ -159,13 +155,13 @@ class Store:
     def record_baselines(self, study: Study, timings: Mapping[str, Timing], run: int | None = None) -> None:
         """The name "default" is the default configuration, and every other is a torch peer."""
         ids = self._opened(study)
-        with self.writing() as connection:
+        with self._database.writing() as connection:
             studies.lock(connection, ids.shape)
             baselines.record(connection, ids.study, timings, now(), run)
             revisions.advance(connection, [ids.shape])
 
     def baselines(self, study: Study) -> dict[str, Timing]:
-        with self.reading() as connection:
+        with self._database.reading() as connection:
             ids = self._find(connection, study)
             return baselines.of_study(connection, ids.study) if ids else {}
 
@@ -173,58 +169,74 @@ class Store:
         """The verdict and its evidence. Its trial is stored by `record`."""
         judged = self._opened(validation.winner.study)
         checked = self._opened(validation.study).study if validation.study else None
-        with self.writing() as connection:
+        with self._database.writing() as connection:
             studies.lock(connection, judged.shape)
             validations.record(connection, validation, judged.study, checked, run)
             revisions.advance(connection, [judged.shape])
 
+    def plan_validation(self, run: int, winners: Sequence[Winner]) -> None:
+        with self._database.writing() as connection:
+            validations.plan(connection, run, winners)
+
+    def planned_validations(self, run: int) -> dict[Winner, Validation | None]:
+        with self._database.reading() as connection:
+            return validations.planned(connection, run)
+
+    def checked_before(self, run: int, study: Study, config: Config) -> Trial | None:
+        with self._database.reading() as connection:
+            return validations.checked_before(connection, run, study, config)
+
+    def tuned(self) -> set[tuple[str, str]]:
+        with self._database.reading() as connection:
+            return validations.tuned(connection)
+
     def study_trials(self, study: Study) -> list[Trial]:
         """Oldest first."""
-        with self.reading() as connection:
+        with self._database.reading() as connection:
             ids = self._find(connection, study)
             return trials.of_study(connection, ids.study) if ids else []
 
     def winner(self, study: Study) -> Winner | None:
-        with self.reading() as connection:
+        with self._database.reading() as connection:
             ids = self._find(connection, study)
             return evidence.winner(connection, ids.study) if ids else None
 
     def finish_search(self, study: Study, digest: str) -> None:
         ids = self._opened(study)
-        with self.writing() as connection:
+        with self._database.writing() as connection:
             studies.finish_search(connection, ids.study, digest)
 
     def search_finished(self, study: Study, digest: str) -> bool:
-        with self.reading() as connection:
+        with self._database.reading() as connection:
             ids = self._find(connection, study)
             return ids is not None and studies.search_finished(connection, ids.study, digest)
 
     def related_studies(self, study: Study, limit: int) -> list[Study]:
         """The kernel's other studies that have a winner, newest first."""
-        with self.reading() as connection:
+        with self._database.reading() as connection:
             return studies.related(connection, study.kernel, self._find(connection, study), limit)
 
     def history(self, kernel: str, shape: Shape, device: Device) -> list[tuple[Study, Trial]]:
         """A shape's trials over all versions and environments, oldest first."""
-        with self.reading() as connection:
+        with self._database.reading() as connection:
             return trials.history(connection, kernel, shape, device)
 
     def evidence(self, kernel: str | None = None, since: int = 0) -> list[ShapeEvidence]:
         """Of each shape that changed after revision `since`, whole: it replaces what was held before."""
         wanted = [] if kernel is None else [tables.shapes.c.kernel == kernel]
-        with self.reading() as connection:
+        with self._database.reading() as connection:
             return evidence.changed(connection, since, *wanted)
 
     def shape_evidence(self, study: Study) -> ShapeEvidence:
         """Of the study's shape, under every version and environment."""
         key = studies.shape_key(study.kernel, study.shape, study.device)
-        with self.reading() as connection:
+        with self._database.reading() as connection:
             found = evidence.changed(connection, 0, tables.shapes.c.key == key)
         return found[0] if found else ShapeEvidence(study.kernel, study.device, study.shape)
 
     def revision(self) -> int:
         """Rises whenever evidence, a baseline, a verdict, a kernel or a device's environment changes."""
-        with self.reading() as connection:
+        with self._database.reading() as connection:
             return revisions.current(connection)
 
     def trials(
@@ -239,24 +251,41 @@ class Store:
         newest_first: bool = False,
     ) -> Page[StoredTrial]:
         """In the order stored. `fields` are parsed values that the shape must have; `device` is a name."""
-        with self.reading() as connection:
+        with self._database.reading() as connection:
             conditions = trials.matching(connection, kernel, fields, status, run, device)
             return trials.page(connection, conditions, after, limit, newest_first)
+
+    def count_trials(self, kernel: str | None, device: str | None) -> int:
+        with self._database.reading() as connection:
+            conditions = trials.matching(connection, kernel, None, None, None, device)
+            query = sa.select(sa.func.count()).select_from(tables.trials).where(*conditions)
+            return connection.execute(query).scalar_one()
+
+    def each_trial(
+        self, kernel: str | None, fields: Mapping[str, Any], device: str | None
+    ) -> Iterator[StoredTrial]:
+        """For going over more trials than the memory may hold."""
+        after = None
+        while True:
+            page = self.trials(kernel, fields, device=device, after=after, limit=_PAGE)
+            yield from page.items
+            if (after := page.next) is None:
+                return
 
     def snapshot(
         self, kernel: str | None = None, device: str | None = None, everything: bool = False
     ) -> Snapshot:
         """The winners and withdrawals with their evidence, or with `everything` every trial."""
-        with self.reading() as connection:
+        with self._database.reading() as connection:
             return snapshots.take(connection, kernel, device, everything)
 
     def snapshot_without_studies(self, kernel: str | None = None, device: str | None = None) -> Snapshot:
-        with self.reading() as connection:
+        with self._database.reading() as connection:
             return snapshots.without_studies(connection, kernel, device)
 
     def changes(self, since: int, shapes: int = 250) -> Changes:
         """What a snapshot holds of the first so many `shapes` that changed after revision `since`."""
-        with self.reading() as connection:
+        with self._database.reading() as connection:
             return snapshots.changes(connection, since, shapes)
 
     def merge(self, snapshot: Snapshot) -> Merged:
@@ -267,12 +296,12 @@ class Store:
         """A run that this process does itself, at once."""
         at = now()
         row = {"kind": kind, "state": "running", "request": dict(request), "created_at": at, "started_at": at}
-        with self.writing() as connection:
+        with self._database.writing() as connection:
             return leases.begin_own_run(self._database, connection, row)
 
     def end_run(self, id: int, state: str, results: list[Any] | None = None, error: str = "") -> None:
         row = {"state": state, "results": results, "error": error, "finished_at": now()}
-        with self.writing() as connection:
+        with self._database.writing() as connection:
             connection.execute(tables.runs.update().filter_by(id=id), row)
 
 

@@ -8,11 +8,11 @@ import sqlalchemy as sa
 
 from tiletune.autotune.store import rows
 from tiletune.autotune.store import tables as t
-from tiletune.autotune.store.stored import Page, StoredTrial
 from tiletune.autotune.store.studies import shape_key
 from tiletune.autotune.values.fields import MAX_INT
 from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.records import Device, Status, Study, Trial
+from tiletune.autotune.values.stored import Page, StoredTrial
 
 _UIDS_A_QUERY = 500
 _KNOWN = sa.select(t.trials.c.uid).where(t.trials.c.uid.in_(sa.bindparam("uids", expanding=True)))

@@ -1,6 +1,8 @@
 """The text of a user's file, within limits."""
 
+import gzip
 import io
+import zlib
 from pathlib import Path
 
 from tiletune.autotune.values.errors import InputError
@@ -9,15 +11,17 @@ MAX_BYTES = 8 * 2**20
 MAX_LINES = 100_000
 
 
-def read_text(path: Path, what: str) -> str:
-    """Every kind of line end comes back as a newline."""
+def read_text(path: Path, what: str, max_bytes: int = MAX_BYTES, max_lines: int = MAX_LINES) -> str:
+    """A `.gz` is unpacked. Every kind of line end comes back as a newline."""
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read the {what} {path}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path} is too large: the limit for a {what} is {MAX_BYTES // 2**20} MiB")
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(
+            f"cannot read the {what} {path}: {getattr(error, 'strerror', None) or error}"
+        ) from None
+    if len(data) > max_bytes:
+        raise InputError(f"{path} is too large: the limit for a {what} is {max_bytes // 2**20} MiB")
     try:
         text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
@@ -25,6 +29,6 @@ def read_text(path: Path, what: str) -> str:
         raise InputError(
             f'{path} line {line}: not UTF-8 text; save the {what} as UTF-8 (in a spreadsheet, "CSV UTF-8")'
         ) from None
-    if text.count("\n") > MAX_LINES:
-        raise InputError(f"{path} is too long: the limit for a {what} is {MAX_LINES} lines")
+    if text.count("\n") > max_lines:
+        raise InputError(f"{path} is too long: the limit for a {what} is {max_lines} lines")
     return text

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tiletune.autotune.lookup.library import Library
-from tiletune.autotune.lookup.query import Call
+from tiletune.autotune.lookup.query import Query
+from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.finals import FINAL_SEED
 from tiletune.autotune.sweep.progress import Observer, Report, for_each
-from tiletune.autotune.sweep.station import Request, Station
+from tiletune.autotune.sweep.session import ShapeRequest, ShapeSession
 from tiletune.autotune.sweep.validate import replace_broken
 from tiletune.autotune.values.answer import Answer
 from tiletune.autotune.values.mappings import Config
@@ -26,15 +26,15 @@ from tiletune.autotune.values.records import (
     Winner,
     Workload,
 )
-from tiletune.autotune.values.work import Problem
-from tiletune.autotune.workers.rig import Rig
+from tiletune.autotune.values.work import InputsKey
+from tiletune.autotune.workers.pool import WorkerPool
 
 
 @dataclass(frozen=True)
 class Benchmark:
     """`ours` holds the trials of "winner", "default" and "untuned" (what an empty database would give)."""
 
-    request: Request
+    request: ShapeRequest
     study: Study
     workload: Workload
     answer: Answer | None
@@ -78,62 +78,68 @@ class Benchmark:
 
 
 def bench(
-    store: Store, rig: Rig, requests: Sequence[Request], run: int | None, observer: Observer | None = None
+    store: Store,
+    pool: WorkerPool,
+    requests: Sequence[ShapeRequest],
+    run: int | None,
+    observer: Observer | None = None,
 ) -> list[Benchmark]:
     limits: dict[Device, Limits | None] = {}
-    for device in rig.devices:
-        with rig.lane(device) as lane:
-            limits[device] = lane.limits()
+    for device in pool.devices:
+        with pool.worker(device) as worker:
+            limits[device] = worker.limits()
         if measured := limits[device]:
-            store.note_device(device, rig.environment)
+            store.note_device(device, pool.environment)
             store.record_limits(device, measured)
-    libraries = Library(store), Library()
+    lookups = WinnerLookup(store), WinnerLookup()
 
-    def work(item: tuple[Request, Device], report: Report) -> Benchmark:
-        with Station.open(store, rig, item[1], item[0], run) as station:
-            return _bench(station, *libraries, limits[item[1]])
+    def work(item: tuple[ShapeRequest, Device], report: Report) -> Benchmark:
+        with ShapeSession.open(store, pool, item[1], item[0], run) as session:
+            return _bench(session, *lookups, limits[item[1]])
 
     return for_each(
-        rig, [(request, device) for device in rig.devices for request in requests], work, observer
+        pool, [(request, device) for device in pool.devices for request in requests], work, observer
     )
 
 
-def _bench(station: Station, library: Library, empty: Library, limits: Limits | None) -> Benchmark:
-    study, kernel = station.study, station.request.kernel
-    call = Call(kernel.schema, lambda: kernel.version, study.device.name, study.environment, study.shape)
-    answer, shipped = library.find_for_call(call).answer, empty.find_for_call(call).answer
+def _bench(
+    session: ShapeSession, lookup: WinnerLookup, empty: WinnerLookup, limits: Limits | None
+) -> Benchmark:
+    study, kernel = session.study, session.request.kernel
+    call = Query(kernel.schema, lambda: kernel.version, study.device.name, study.environment, study.shape)
+    answer, shipped = lookup.find_for_call(call).answer, empty.find_for_call(call).answer
     given = {"default": Config(), "untuned": shipped.config if shipped else Config()}
     given |= {"winner": answer.config} if answer else {}
-    configs = {role: station.ask("complete", study.device, config) for role, config in given.items()}
-    with station.inputs(FINAL_SEED) as problem:
-        checked = station.check(problem, list(dict.fromkeys(configs.values())), Phase.SCREEN)
-        trials, race = station.race(problem, checked, thorough=True)
+    configs = {role: session.complete(config) for role, config in given.items()}
+    with session.inputs(FINAL_SEED) as inputs:
+        checked = session.check(inputs, list(dict.fromkeys(configs.values())), Phase.SCREEN)
+        trials, race = session.race(inputs, checked, thorough=True)
         by_config = {trial.config: trial for trial in trials}
         broken = None
         # A winner from another shape, or from the package, is only borrowed: it is not on trial here.
         if answer and not answer.winner.shipped and answer.winner.study.shape == study.shape:
             served = by_config[configs["winner"]]
-            station.record([trial for trial in trials if trial is not served])
-            broken = _judge(station, problem, answer.winner, served)
+            session.record([trial for trial in trials if trial is not served])
+            broken = _judge(session, inputs, answer.winner, served)
         else:
-            station.record(trials)
+            session.record(trials)
     default = {"default": race.configs[configs["default"]]} if configs["default"] in race.configs else {}
-    station.store.record_baselines(study, race.peers | default, station.run)
+    session.store.record_baselines(study, race.peers | default, session.run)
     ours = {role: by_config[config] for role, config in configs.items()}
-    workload = station.ask("workload")
-    return Benchmark(station.request, study, workload, answer, ours, race.peers, race.probes, limits, broken)
+    workload = session.workload()
+    return Benchmark(session.request, study, workload, answer, ours, race.peers, race.probes, limits, broken)
 
 
-def _judge(station: Station, problem: Problem, winner: Winner, trial: Trial) -> Validation | None:
+def _judge(session: ShapeSession, inputs: InputsKey, winner: Winner, trial: Trial) -> Validation | None:
     """Stores the winner's trial. One that fails is withdrawn and replaced, as in a validation."""
     if trial.ok:
         # A stale winner stays stale until a validation has judged its speed.
-        confirmed = (winner.study, winner.trial.config) == (station.study, trial.config)
-        station.record([dataclasses.replace(trial, phase=Phase.VALIDATION) if confirmed else trial])
+        confirmed = (winner.study, winner.trial.config) == (session.study, trial.config)
+        session.record([dataclasses.replace(trial, phase=Phase.VALIDATION) if confirmed else trial])
     elif trial.status is not Status.TIMEOUT:  # the benchmark's limit may be shorter than the tuner's was
         failure = dataclasses.replace(trial, phase=Phase.VALIDATION)
-        station.record([failure])
-        validation = replace_broken(station, problem, winner, failure)
-        station.store.record_validation(validation, station.run)
+        session.record([failure])
+        validation = replace_broken(session, inputs, winner, failure)
+        session.store.record_validation(validation, session.run)
         return validation
     return None

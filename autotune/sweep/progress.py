@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import TypeVar
 
+from tiletune.autotune.workers.pool import WorkerPool
 from tiletune.autotune.workers.process import Cancelled as Cancelled
-from tiletune.autotune.workers.rig import Rig
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -20,12 +20,12 @@ class Observer:
         """Called from any thread after each trial. `done` counts shapes. Raise Cancelled to stop."""
 
 
-def shapes_at_once(rig: Rig) -> int:
-    return len(rig.lanes) * (1 if rig.lanes[0].device.simulated else _SHAPES_A_GPU)
+def shapes_at_once(pool: WorkerPool) -> int:
+    return len(pool.workers) * (1 if pool.workers[0].device.simulated else _SHAPES_A_GPU)
 
 
 def for_each(
-    rig: Rig, items: Sequence[T], work: Callable[[T, Report], R], observer: Observer | None
+    pool: WorkerPool, items: Sequence[T], work: Callable[[T, Report], R], observer: Observer | None
 ) -> list[R]:
     """`work` reports the share that it has done. The first failure, or Ctrl-C, stops all."""
     shares = [0.0] * len(items)
@@ -44,7 +44,7 @@ def for_each(
         report(1.0, "")
         return result
 
-    with ThreadPoolExecutor(shapes_at_once(rig)) as threads:
+    with ThreadPoolExecutor(shapes_at_once(pool)) as threads:
         futures = [threads.submit(run, index) for index in range(len(items))]
         try:
             for future in wait(futures, return_when=FIRST_EXCEPTION).done:
@@ -52,6 +52,6 @@ def for_each(
         except BaseException:
             stopping.set()
             while wait(futures, timeout=0.05).not_done:
-                rig.interrupt()
+                pool.interrupt()
             raise
     return [future.result() for future in futures]

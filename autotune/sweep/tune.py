@@ -6,21 +6,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tiletune.autotune.search.problem import USUAL_TRIALS
-from tiletune.autotune.search.strategies import Problem, Strategy, make_strategy
+from tiletune.autotune.search.space import USUAL_TRIALS
+from tiletune.autotune.search.strategies import SearchSpace, Strategy, make_strategy
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.finals import FINAL_SEED, hold_finals
 from tiletune.autotune.sweep.priors import read_priors
 from tiletune.autotune.sweep.progress import Observer, Report, for_each, shapes_at_once
-from tiletune.autotune.sweep.station import Request as Request
-from tiletune.autotune.sweep.station import Station
+from tiletune.autotune.sweep.session import ShapeRequest, ShapeSession
 from tiletune.autotune.values.answer import Answer
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.evidence import trusted
 from tiletune.autotune.values.mappings import Config, digest
 from tiletune.autotune.values.records import Device, Phase, Status, Study, Timing, Trial
-from tiletune.autotune.values.work import Plan
-from tiletune.autotune.workers.rig import Rig
+from tiletune.autotune.values.work import SearchPlan
+from tiletune.autotune.workers.pool import WorkerPool
 
 SCREEN_SEED = 0
 # The interpreter's latencies say nothing of a GPU, so a long search there would be time lost.
@@ -42,7 +41,7 @@ class Options:
     again: bool = False
     retry_failed: bool = False
 
-    def check(self, requests: Sequence[Request]) -> None:
+    def check(self, requests: Sequence[ShapeRequest]) -> None:
         """Refuses a knob that none of the kernels has, or a value that one of them cannot take."""
         schemas = [request.kernel.schema for request in requests]
         for knob, values in self.fixed.items():
@@ -55,7 +54,7 @@ class Options:
 class Result:
     """`broken` is the failure of the winner that was stored before."""
 
-    request: Request
+    request: ShapeRequest
     study: Study
     best: Answer | None
     measured: int
@@ -80,27 +79,27 @@ class Result:
 
 def tune(
     store: Store,
-    rig: Rig,
-    requests: Sequence[Request],
+    pool: WorkerPool,
+    requests: Sequence[ShapeRequest],
     options: Options,
     run: int | None,
     observer: Observer | None = None,
 ) -> list[Result]:
-    """Tunes each shape on each model of device that the rig has. A shape listed twice is tuned once."""
+    """Tunes each shape on each model of device that the pool has. A shape listed twice is tuned once."""
     unique = {(r.kernel.schema.name, r.shape): r for r in reversed(requests)}
-    items = [(request, device) for device in rig.devices for request in reversed(unique.values())]
+    items = [(request, device) for device in pool.devices for request in reversed(unique.values())]
     sweep = Sweep(
-        options, batch=max(_BATCH, rig.compilers.count // min(len(items) or 1, shapes_at_once(rig)))
+        options, batch=max(_BATCH, pool.compilers.count // min(len(items) or 1, shapes_at_once(pool)))
     )
 
-    def work(item: tuple[Request, Device], report: Report) -> Result:
-        with Station.open(store, rig, item[1], item[0], run) as station:
-            return sweep.tune_shape(station, report)
+    def work(item: tuple[ShapeRequest, Device], report: Report) -> Result:
+        with ShapeSession.open(store, pool, item[1], item[0], run) as session:
+            return sweep.tune_shape(session, report)
 
     results = {
-        (r.study.kernel, r.study.shape, r.study.device): r for r in for_each(rig, items, work, observer)
+        (r.study.kernel, r.study.shape, r.study.device): r for r in for_each(pool, items, work, observer)
     }
-    return [results[r.kernel.schema.name, r.shape, device] for device in rig.devices for r in requests]
+    return [results[r.kernel.schema.name, r.shape, device] for device in pool.devices for r in requests]
 
 
 @dataclass
@@ -109,37 +108,37 @@ class Sweep:
     batch: int = _BATCH
     _compiled: defaultdict[str, set[Config]] = field(default_factory=lambda: defaultdict(set))
 
-    def tune_shape(self, station: Station, report: Report) -> Result:
-        store, study = station.store, station.study
-        plan = self._plan(station)
+    def tune_shape(self, session: ShapeSession, report: Report) -> Result:
+        store, study = session.store, session.study
+        plan = self._plan(session)
         legal = set(plan.candidates)
-        incumbent, broken = _check_incumbent(station, legal)
+        incumbent, broken = _check_incumbent(session, legal)
         every = store.study_trials(study)
         believed = trusted(every)
         latest = {t.config: t for t in believed if t.config in legal}
-        again = [c for c, t in latest.items() if self._is_worth_another_try(t, station.rig.timeout_s)]
+        again = [c for c, t in latest.items() if self._is_worth_another_try(t, session.pool.timeout_s)]
         stored = latest.keys() - again
         budget = self._budget(study.device, len(legal))
         since = [believed[0].uid] if len(believed) < len(every) else []
         search = digest(self.options.strategy, str(budget), *sorted(c.to_json() for c in legal), *since)
         finished = store.search_finished(study, search) and not again and not self.options.again
         if not finished:
-            strategy = self._strategy(station, plan, budget, again)
+            strategy = self._strategy(session, plan, budget, again)
             for config in (config for config in latest if config in stored):
                 strategy.observe(config, latest[config].latency_us)
             expected = min(len(legal), budget or (len(legal) if self._is_exhaustive else USUAL_TRIALS))
-            self._search(station, strategy, latest, lambda n, note: report(0.9 * min(n / expected, 1), note))
+            self._search(session, strategy, latest, lambda n, note: report(0.9 * min(n / expected, 1), note))
         if len(latest) > len(stored) or not finished or incumbent is None:
             default = None if plan.default in latest and not latest[plan.default].ok else plan.default
-            hold_finals(station, latest, incumbent, default)
+            hold_finals(session, latest, incumbent, default)
             store.finish_search(study, search)
         else:
-            store.save_kernel(station.request.kernel.schema, study.version)
+            store.save_kernel(session.request.kernel.schema, study.version)
             store.note_device(study.device, study.environment)
         winner = store.winner(study)
         final = {t.config: t for t in trusted(store.study_trials(study)) if t.config in legal}
         return Result(
-            station.request,
+            session.request,
             study,
             Answer(study.shape, winner) if winner else None,
             measured=len(latest) - len(stored),
@@ -150,24 +149,24 @@ class Sweep:
         )
 
     def _search(
-        self, station: Station, strategy: Strategy, latest: dict[Config, Trial], report: Report
+        self, session: ShapeSession, strategy: Strategy, latest: dict[Config, Trial], report: Report
     ) -> None:
         """The way of a trial: propose, compile, check, time, store."""
         batch = self.batch * (8 if self._is_exhaustive else 1)
-        with station.inputs(SCREEN_SEED) as problem:
+        with session.inputs(SCREEN_SEED) as inputs:
             while configs := strategy.propose(batch):
-                self._compiled[station.study.kernel].update(configs)
-                for ready in station.rig.compiled(station.lane, problem, configs, station.rig.timeout_s):
+                self._compiled[session.study.kernel].update(configs)
+                for ready in session.pool.compiled(session.worker, inputs, configs, session.pool.timeout_s):
                     best_us = min((t.latency_us or math.inf for t in latest.values()), default=math.inf)
                     trial = (
-                        station.lane.trial(problem, ready, station.rig.timeout_s, best_us)
+                        session.worker.trial(inputs, ready, session.pool.timeout_s, best_us)
                         if isinstance(ready, Config)
                         else ready
                     )
-                    station.record([trial])
+                    session.record([trial])
                     strategy.observe(trial.config, trial.latency_us)
                     latest[trial.config] = trial
-                    report(len(latest), station.request.name or station.study.kernel)
+                    report(len(latest), session.request.name or session.study.kernel)
 
     @property
     def _is_exhaustive(self) -> bool:
@@ -177,28 +176,30 @@ class Sweep:
         cut_short = trial.status is Status.TIMEOUT and (trial.timeout_s or 0.0) < timeout_s
         return cut_short or (self.options.retry_failed and not trial.ok)
 
-    def _plan(self, station: Station) -> Plan:
-        schema = station.request.kernel.schema
+    def _plan(self, session: ShapeSession) -> SearchPlan:
+        schema = session.request.kernel.schema
         fixed = {
             knob: list(dict.fromkeys(schema.parse_knob(knob, value) for value in values))
             for knob, values in self.options.fixed.items()
             if knob in schema.space
         }
-        plan: Plan = station.ask("plan", station.lane.device, fixed)
+        plan = session.plan(fixed)
         if not plan.candidates:
             held = f" with {Config(fixed)}" if fixed else ""
-            raise InputError(f"no configuration of {schema.name}{held} is legal for {station.request.shape}")
+            raise InputError(f"no configuration of {schema.name}{held} is legal for {session.request.shape}")
         return plan
 
     def _budget(self, device: Device, size: int) -> int | None:
         simulated_search = device.simulated and not self._is_exhaustive and size > _SMALL_SPACE
         return self.options.budget or (INTERPRETER_BUDGET if simulated_search else None)
 
-    def _strategy(self, station: Station, plan: Plan, budget: int | None, again: list[Config]) -> Strategy:
-        priors = read_priors(station.store, station.request.kernel.schema, station.study)
-        compiled = self._compiled[station.study.kernel]
+    def _strategy(
+        self, session: ShapeSession, plan: SearchPlan, budget: int | None, again: list[Config]
+    ) -> Strategy:
+        priors = read_priors(session.store, session.request.kernel.schema, session.study)
+        compiled = self._compiled[session.study.kernel]
         compiled.update(priors.compiled)
-        problem = Problem(
+        inputs = SearchSpace(
             plan.candidates,
             budget,
             first=[*again, plan.default],
@@ -206,27 +207,27 @@ class Sweep:
             ranking=plan.candidates if plan.ranked else (),
             is_compiled=compiled.__contains__,
         )
-        return make_strategy(self.options.strategy, problem)
+        return make_strategy(self.options.strategy, inputs)
 
 
-def _check_incumbent(station: Station, candidates: set[Config]) -> tuple[Config | None, Trial | None]:
+def _check_incumbent(session: ShapeSession, candidates: set[Config]) -> tuple[Config | None, Trial | None]:
     """The study's winner if it passes a check now, or else its failure. It may lie outside today's search.
 
     A version cannot see everything. So a winner that fails, or a withdrawn one that passes, is stored, and
     ends the trust in the study's earlier trials.
     """
-    evidence = station.store.shape_evidence(station.study)
-    leader = next((w for w in (*evidence.winners, *evidence.withdrawn) if w.study == station.study), None)
+    evidence = session.store.shape_evidence(session.study)
+    leader = next((w for w in (*evidence.winners, *evidence.withdrawn) if w.study == session.study), None)
     if leader is None:
         return None, None
     config, stands = leader.trial.config, leader in evidence.winners
     try:
-        config = config if config in candidates else station.ask("complete", station.lane.device, config)
+        config = config if config in candidates else session.complete(config)
     except InputError:  # `where` has come to forbid it
         return None, None
-    with station.inputs(FINAL_SEED) as problem:
-        trial = station.check_winner(problem, config, Phase.FINAL, leader.trial)
+    with session.inputs(FINAL_SEED) as inputs:
+        trial = session.check_winner(inputs, config, Phase.FINAL, leader.trial)
         if trial.ok != stands:
-            (trial,), _ = station.race(problem, [trial])
-            station.record([trial])
+            (trial,), _ = session.race(inputs, [trial])
+            session.record([trial])
     return (config, None) if trial.ok else (None, trial if stands else None)

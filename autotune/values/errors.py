@@ -35,3 +35,11 @@ def unknown(what: str, name: str, known: Iterable[str]) -> UnknownNameError:
     close = difflib.get_close_matches(shown.lower(), names, n=1, cutoff=0.4)
     hint = f"; did you mean {close[0]!r}?" if close else ""
     return UnknownNameError(f"unknown {what} {shown!r}{hint} (known: {', '.join(names) or 'none'})")
+
+
+class QueueFullError(TiletuneError):
+    """Too many runs are waiting."""
+
+
+class RunConflictError(TiletuneError):
+    """What was asked cannot be squared with a run that exists."""

@@ -1,14 +1,16 @@
 """What the tuner and its worker processes send each other."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from tiletune.autotune.values.mappings import Config, Shape
-from tiletune.autotune.values.records import Timing, Trial, Workload
+from tiletune.autotune.values.records import Device, Environment, Limits, Timing, Trial, Workload
 from tiletune.autotune.values.schema import Schema
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedKernel:
     """A kernel that the workers have imported."""
 
     schema: Schema
@@ -17,7 +19,7 @@ class Loaded:
 
 
 @dataclass(frozen=True)
-class Problem:
+class InputsKey:
     """Names one set of inputs."""
 
     target: str
@@ -26,7 +28,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SearchPlan:
     """What can be tried for a shape. Where `ranked`, the kernel's model put the best `candidates` first."""
 
     candidates: list[Config]
@@ -36,7 +38,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialReply:
     """`spoiled` says that the worker must be replaced."""
 
     trial: Trial
@@ -53,3 +55,30 @@ class Race:
     yardstick_us: float | None = None
     clock_mhz: int | None = None
     throttle: str = ""
+
+
+class PreparerCalls(Protocol):
+    """What a worker with no device can be asked. `measure.preparer` answers."""
+
+    def describe(self, target: str) -> LoadedKernel: ...
+    def targets_in(self, place: str) -> list[str]: ...
+    def plan(
+        self, target: str, shape: Shape, device: Device, fixed: Mapping[str, Sequence[Any]]
+    ) -> SearchPlan: ...
+    def workload(self, target: str, shape: Shape) -> Workload: ...
+    def complete(self, target: str, shape: Shape, device: Device, config: Config) -> Config: ...
+    def load(self, target: str) -> None: ...
+    def compile(self, job: bytes) -> str | None: ...
+
+
+class MeasurerCalls(Protocol):
+    """What a worker on a device can be asked. `measure.measurer` answers."""
+
+    def identify(self) -> tuple[Device, Environment, str]: ...
+    def prepare(self, inputs: InputsKey) -> str: ...
+    def release(self, inputs: InputsKey) -> None: ...
+    def call_signature(self, inputs: InputsKey) -> str | None: ...
+    def compile_jobs(self, inputs: InputsKey, configs: Sequence[Config]) -> list[list[bytes]]: ...
+    def trial(self, inputs: InputsKey, config: Config, best_us: float | None) -> TrialReply: ...
+    def race(self, inputs: InputsKey, configs: Sequence[Config], peers: bool, thorough: bool) -> Race: ...
+    def limits(self) -> Limits | None: ...

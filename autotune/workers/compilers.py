@@ -3,52 +3,64 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Concatenate
 
 from tiletune.autotune.values.records import Status
-from tiletune.autotune.workers.process import SETUP_TIMEOUT_S, ForkServer, Worker, WorkerLostError
+from tiletune.autotune.values.work import PreparerCalls
+from tiletune.autotune.workers.process import (
+    SETUP_TIMEOUT_S,
+    ForkServer,
+    P,
+    R,
+    WorkerLostError,
+    WorkerProcess,
+)
 
-Failure = tuple[Status, str]
+CompileFailure = tuple[Status, str]
 
 
 class Compilers:
     def __init__(self, server: ForkServer, count: int) -> None:
         self.count = count
         # One more worker than compile threads, so that planning a shape never queues behind compiles.
-        self.workers = [Worker(server, None) for _ in range(count + 1)]
-        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
-        for worker in self.workers:
-            self._idle.put(worker)
+        self.processes = [WorkerProcess[PreparerCalls](server, None) for _ in range(count + 1)]
+        self._idle: queue.LifoQueue[WorkerProcess[PreparerCalls]] = queue.LifoQueue()
+        for process in self.processes:
+            self._idle.put(process)
         self._threads = ThreadPoolExecutor(count)
-        self._jobs: dict[tuple[bytes, float], Future[Failure | None]] = {}
+        self._jobs: dict[tuple[bytes, float], Future[CompileFailure | None]] = {}
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def _worker(self) -> Iterator[Worker]:
-        worker = self._idle.get()
+    def _process(self) -> Iterator[WorkerProcess[PreparerCalls]]:
+        process = self._idle.get()
         try:
-            yield worker
+            yield process
         finally:
-            self._idle.put(worker)
+            self._idle.put(process)
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        with self._worker() as worker:
-            return worker.call(SETUP_TIMEOUT_S, method, *arguments)
+    def call(
+        self, method: Callable[Concatenate[PreparerCalls, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        with self._process() as process:
+            return process.call(SETUP_TIMEOUT_S, method, *args, **kwargs)
 
-    def submit(self, target: str, job: bytes, timeout_s: float) -> Future[Failure | None]:
+    def submit(self, target: str, job: bytes, timeout_s: float) -> Future[CompileFailure | None]:
         """Shapes that specialise alike send the same job, and share its compile."""
         with self._lock:
             if (job, timeout_s) not in self._jobs:
                 self._jobs[job, timeout_s] = self._threads.submit(self._compile, target, job, timeout_s)
             return self._jobs[job, timeout_s]
 
-    def _compile(self, target: str, job: bytes, timeout_s: float) -> Failure | None:
+    def _compile(self, target: str, job: bytes, timeout_s: float) -> CompileFailure | None:
         try:
-            with self._worker() as worker:
-                worker.call(SETUP_TIMEOUT_S, "load", target)  # a slow import is no configuration's fault
-                reason = worker.call(timeout_s, "compile", job)
+            with self._process() as process:
+                process.call(
+                    SETUP_TIMEOUT_S, PreparerCalls.load, target
+                )  # a slow import is no compile's fault
+                reason = process.call(timeout_s, PreparerCalls.compile, job)
         except WorkerLostError as lost:
             return lost.status, f"while compiling: {lost}"
         return (Status.UNFIT, reason) if reason else None

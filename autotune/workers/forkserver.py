@@ -35,8 +35,8 @@ def main() -> None:
             message, descriptors, _, _ = socket.recv_fds(control, MESSAGE_BYTES, 2)
             if not message:
                 break
-            verb, argument = pickle.loads(message)
-            if verb == "start":
+            argument = pickle.loads(message)
+            if descriptors:  # only a new worker needs any
                 if (reply := os.fork()) == 0:
                     control.close()
                     _work(argument, *descriptors)
@@ -100,10 +100,10 @@ def _work(index: int | None, channel: int, log: int) -> NoReturn:
         connection = Connection(channel)
         server: Any = None
         while True:
-            method, arguments = connection.recv()
+            method, args, kwargs = connection.recv()
             try:
                 server = server or (Preparer() if index is None else Measurer(index))
-                connection.send((True, getattr(server, method)(*arguments)))
+                connection.send((True, getattr(server, method)(*args, **kwargs)))
             except Exception as error:
                 connection.send((False, error if isinstance(error, TiletuneError) else explain_error(error)))
     finally:

@@ -10,13 +10,17 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import IO, Any
+from typing import IO, Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from tiletune.autotune.values.errors import TiletuneError
 from tiletune.autotune.values.records import Status
 from tiletune.autotune.workers.forkserver import MESSAGE_BYTES
 
+Calls = TypeVar("Calls")
+P = ParamSpec("P")
+R = TypeVar("R")
 SETUP_TIMEOUT_S = 600.0
 _LOG_TAIL_BYTES = 2000
 
@@ -61,11 +65,19 @@ class ForkServer:
             raise TiletuneError(f"torch and Triton could not be imported: {greeting}")
         return greeting
 
-    def ask(self, verb: str, argument: int | None, descriptors: tuple[int, ...] = ()) -> int:
+    def start(self, device_index: int | None, channel: int, log: int) -> int:
+        """Forks a worker that talks and logs through those descriptors, and gives its process id."""
+        return self._ask(device_index, (channel, log))
+
+    def stop(self, pid: int) -> int:
+        """Gives the worker's exit code."""
+        return self._ask(pid, ())
+
+    def _ask(self, argument: int | None, descriptors: tuple[int, ...]) -> int:
         with self._lock:
             _ = self.gpus
             try:
-                socket.send_fds(self._control, [pickle.dumps((verb, argument))], descriptors)
+                socket.send_fds(self._control, [pickle.dumps(argument)], descriptors)
             except OSError as error:
                 raise TiletuneError(f"the process that starts workers has ended: {error}") from None
             return self._receive()
@@ -82,7 +94,7 @@ class ForkServer:
         self._process.wait()
 
 
-class Worker:
+class WorkerProcess(Generic[Calls]):
     """A process that is started when first called, and again after it is lost. One caller at a time."""
 
     def __init__(self, server: ForkServer, device_index: int | None) -> None:
@@ -91,14 +103,16 @@ class Worker:
         self._abandoned = False
         self.trials = 0
 
-    def call(self, timeout_s: float, method: str, *arguments: Any) -> Any:
+    def call(
+        self, timeout_s: float, method: Callable[Concatenate[Calls, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
         if self._running and self._running[1].poll():  # it died while idle, which is nobody's fault
             self.stop()
         self._abandoned = False
         _, connection, log = self._running or self._start()
         log.truncate(0)
         try:
-            connection.send((method, arguments))
+            connection.send((method.__name__, args, kwargs))
             if not connection.poll(timeout_s):
                 self.stop()
                 raise WorkerLostError(Status.TIMEOUT, f"no result within {timeout_s:g} s")
@@ -123,7 +137,7 @@ class Worker:
         ours, theirs = multiprocessing.Pipe()
         log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         with theirs:
-            pid = self._server.ask("start", self._device_index, (theirs.fileno(), log.fileno()))
+            pid = self._server.start(self._device_index, theirs.fileno(), log.fileno())
         self._running, self.trials = (pid, ours, log), 0
         return self._running
 
@@ -133,7 +147,7 @@ class Worker:
             return 0
         (pid, connection, log), self._running = self._running, None
         with connection, log:
-            return self._server.ask("stop", pid)
+            return self._server.stop(pid)
 
     def abandon(self) -> None:
         """From another thread: makes the call in progress raise Cancelled."""

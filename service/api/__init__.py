@@ -1,1 +1,1 @@
-"""The REST routes: thin, over the library of winners and the store."""
+"""The REST routes: thin, over the look-up of winners and the store."""

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Path, Query, Request, Response
 from starlette.exceptions import HTTPException
 
-from tiletune.autotune.lookup.library import Library
+from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.values.errors import TiletuneError
-from tiletune.service.api.parameters import current_library, known_schema, query_fields, with_fields
+from tiletune.service.api.parameters import current_winners, known_schema, query_fields, with_fields
 from tiletune.service.errors import NoAnswerError, describe
 from tiletune.service.models.answers import Answer, Answers, Lookup, Lookups
 from tiletune.service.models.common import Text
@@ -31,33 +31,33 @@ def best(
     lookup = Lookup.model_construct(
         kernel=kernel, shape=fields, device=device, triton=triton, kernel_version=kernel_version
     )
-    return tagged(request, _answer(request, current_library(request), lookup))
+    return tagged(request, _answer(request, current_winners(request), lookup))
 
 
 @router.post("/v1/best", response_model=Answers)
 def best_of_many(request: Request, body: Lookups) -> Response:
     """Many look-ups, answered in order. One that fails does not fail the others."""
-    library = current_library(request)
-    return JsonResponse({"items": [_outcome(request, library, lookup) for lookup in body.items]})
+    winners = current_winners(request)
+    return JsonResponse({"items": [_outcome(request, winners, lookup) for lookup in body.items]})
 
 
-def _outcome(request: Request, library: Library, lookup: Lookup) -> dict[str, Any]:
+def _outcome(request: Request, winners: WinnerLookup, lookup: Lookup) -> dict[str, Any]:
     try:
-        return {"status": 200, "answer": _answer(request, library, lookup), "error": None}
+        return {"status": 200, "answer": _answer(request, winners, lookup), "error": None}
     except (TiletuneError, HTTPException) as error:
         status, refusal = describe(error)
         return {"status": status, "answer": None, "error": refusal}
 
 
-def _answer(request: Request, library: Library, lookup: Lookup) -> dict[str, Any]:
-    known_schema(library, lookup.kernel)
-    finding = library.find(lookup.kernel, lookup.shape, lookup.device, lookup.triton, lookup.kernel_version)
+def _answer(request: Request, winners: WinnerLookup, lookup: Lookup) -> dict[str, Any]:
+    known_schema(winners, lookup.kernel)
+    finding = winners.find(lookup.kernel, lookup.shape, lookup.device, lookup.triton, lookup.kernel_version)
     answer = finding.answer
     request.app.state.metrics.lookups.labels(answer.match if answer else "none").inc()
     if finding.absence:
         raise NoAnswerError(f"{lookup.kernel}: {finding.absence}")
     if answer is None:
         place = f" on {lookup.device}" if lookup.device else ""
-        tuned = f"devices with records: {', '.join(library.devices(lookup.kernel)) or 'none'}"
+        tuned = f"devices with records: {', '.join(winners.devices(lookup.kernel)) or 'none'}"
         raise NoAnswerError(f"{lookup.kernel} has no winner for that shape or one near it{place} ({tuned})")
     return answer.to_json()

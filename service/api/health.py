@@ -4,7 +4,6 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from tiletune.autotune.store.runs import Runs
 from tiletune.service.metrics import Metrics
 from tiletune.service.responses import JsonResponse
 
@@ -23,7 +22,7 @@ def health(request: Request) -> Response:
 def prometheus(request: Request) -> Response:
     """Requests, look-ups, runs and workers, in Prometheus's text format."""
     metrics: Metrics = request.app.state.metrics
-    runs = Runs(request.app.state.store)
+    runs = request.app.state.store.queue
     for state, count in runs.counts().items():
         metrics.runs.labels(state).set(count)
     metrics.workers.set(len(runs.workers()))

@@ -7,7 +7,7 @@ from fastapi import Query, Request
 from pydantic import BeforeValidator
 from starlette.exceptions import HTTPException
 
-from tiletune.autotune.lookup.library import Library
+from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.values.errors import InputError, UnknownNameError
 from tiletune.autotune.values.fields import MAX_INT
 from tiletune.autotune.values.schema import Schema
@@ -30,17 +30,17 @@ def query_fields(request: Request, reserved: Collection[str]) -> Fields:
     return {name: value for name, value in fields.items() if name not in reserved}
 
 
-def current_library(request: Request) -> Library:
+def current_winners(request: Request) -> WinnerLookup:
     """The winners as of this moment, so that a withdrawal by any process is seen at once."""
-    library: Library = request.app.state.library
-    library.refresh()
-    return library
+    lookup: WinnerLookup = request.app.state.lookup
+    lookup.refresh()
+    return lookup
 
 
-def known_schema(library: Library, kernel: str) -> Schema:
+def known_schema(lookup: WinnerLookup, kernel: str) -> Schema:
     """A kernel that does not exist is a 404, where a field that does not exist is a 422."""
     try:
-        return library.schema(kernel)
+        return lookup.schema(kernel)
     except UnknownNameError as error:
         raise HTTPException(404, str(error)) from None
 

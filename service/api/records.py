@@ -7,17 +7,17 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
 from tiletune.autotune.runs.report import timestamp
-from tiletune.autotune.store.stored import StoredKernel, StoredTrial
 from tiletune.autotune.values.catalog import installed_targets
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.fields import MAX_INT
 from tiletune.autotune.values.records import Status
 from tiletune.autotune.values.schema import Schema
+from tiletune.autotune.values.stored import StoredKernel, StoredTrial
 from tiletune.service.api.parameters import (
     BLANK_IS_NONE,
     Cursor,
     Limit,
-    current_library,
+    current_winners,
     cursor_text,
     known_schema,
     query_fields,
@@ -33,7 +33,7 @@ router = APIRouter(tags=["records"])
 @router.get("/v1/kernels", response_model=Kernels)
 def kernels(request: Request) -> Response:
     """What can be tuned: the installed kernels, and users' kernels that were tuned or loaded."""
-    schemas, stored = current_library(request).schemas(), request.app.state.store.kernels()
+    schemas, stored = current_winners(request).schemas(), request.app.state.store.kernels()
     installed = installed_targets()
     items = [_kernel(schemas[name], stored.get(name), name in installed) for name in sorted(schemas)]
     return tagged(request, {"items": items})
@@ -62,7 +62,7 @@ def trials(
     """Trials in the order stored, failures too. With `kernel`, shape fields filter them further."""
     fields = query_fields(request, ("kernel", "status", "run", "device", "cursor", "limit"))
     if kernel:
-        fields = known_schema(current_library(request), kernel).parse_some(fields)
+        fields = known_schema(current_winners(request), kernel).parse_some(fields)
     elif fields:
         raise InputError(f"unknown parameter {next(iter(fields))[:80]!r}; a shape's fields need kernel= too")
     page = request.app.state.store.trials(kernel or None, fields, status, run, device or None, cursor, limit)

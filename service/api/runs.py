@@ -6,16 +6,17 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Body, Depends, Header, Path, Request, Response
 from starlette.exceptions import HTTPException
 
-from tiletune.autotune.lookup.library import Library
+from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.runs import report
-from tiletune.autotune.runs.order import Order
-from tiletune.autotune.store.runs import Runs, State
+from tiletune.autotune.runs.request import RunRequest
+from tiletune.autotune.store.queue import RunQueue
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.fields import MAX_INT
 from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.releases import check_release
+from tiletune.autotune.values.runs import RunState
 from tiletune.autotune.values.schema import Schema
-from tiletune.service.api.parameters import BLANK_IS_NONE, Cursor, Fields, Limit, current_library, cursor_text
+from tiletune.service.api.parameters import BLANK_IS_NONE, Cursor, Fields, Limit, current_winners, cursor_text
 from tiletune.service.guard import may_change_runs
 from tiletune.service.limits import MAX_QUEUED_RUNS, MAX_SIZE, MAX_VOLUME
 from tiletune.service.models import runs as models
@@ -42,7 +43,7 @@ def start_run(
     ] = None,
 ) -> Response:
     """Queues a run. It is kept in the database, so it outlives the service and any worker."""
-    order, runs = _order(current_library(request), body), Runs(request.app.state.store)
+    order, runs = _order(current_winners(request), body), request.app.state.store.queue
     run_id = runs.submit(order.to_json(), idempotency_key or None, MAX_QUEUED_RUNS)
     return JsonResponse(_document(runs, run_id), 202, {"Location": f"/v1/runs/{run_id}"})
 
@@ -50,12 +51,12 @@ def start_run(
 @router.get("/v1/runs", response_model=models.Runs)
 def list_runs(
     request: Request,
-    state: Annotated[State | None, BLANK_IS_NONE] = None,
+    state: Annotated[RunState | None, BLANK_IS_NONE] = None,
     cursor: Cursor = None,
     limit: Limit = 100,
 ) -> Response:
     """Runs, newest first, those made on the command line too."""
-    runs = Runs(request.app.state.store)
+    runs = request.app.state.store.queue
     page, workers = runs.page(state, cursor, limit), runs.workers()
     items = [report.summary(run, workers) for run in page.items]
     return tagged(request, {"items": items, "next": cursor_text(page.next)})
@@ -64,25 +65,25 @@ def list_runs(
 @router.get("/v1/runs/{id}", response_model=models.Run)
 def get_run(request: Request, id: RunId) -> Response:
     """A run's state, progress and results."""
-    return tagged(request, _document(Runs(request.app.state.store), id))
+    return tagged(request, _document(request.app.state.store.queue, id))
 
 
 @router.post("/v1/runs/{id}/cancel", response_model=models.Run, dependencies=[Depends(may_change_runs)])
 def cancel_run(request: Request, id: RunId) -> Response:
     """Stops a run, and keeps what it has measured. 409 for one that is done or has failed."""
-    runs = Runs(request.app.state.store)
+    runs = request.app.state.store.queue
     _document(runs, id)
     runs.cancel(id)
     return JsonResponse(_document(runs, id))
 
 
-def _document(runs: Runs, run_id: int) -> dict[str, Any]:
+def _document(runs: RunQueue, run_id: int) -> dict[str, Any]:
     if (run := runs.get(run_id)) is None:
         raise HTTPException(404, f"there is no run {run_id}")
     return report.whole(run, runs.workers())
 
 
-def _order(library: Library, body: models.NewRun) -> Order:
+def _order(lookup: WinnerLookup, body: models.NewRun) -> RunRequest:
     if body.kind == "tune" and not (body.kernel and body.shapes):
         raise InputError("a tune run needs kernel and shapes")
     if body.kind == "tune" and body.retune:
@@ -94,9 +95,9 @@ def _order(library: Library, body: models.NewRun) -> Order:
     check_release(body.triton)
     shapes: list[Shape] = []
     if body.kernel is not None:
-        schema = library.schema(body.kernel)
+        schema = lookup.schema(body.kernel)
         shapes = [_shape(schema, fields, index) for index, fields in enumerate(body.shapes or ())]
-    return Order(shapes=tuple(dict.fromkeys(shapes)), **body.model_dump(exclude={"shapes"}))
+    return RunRequest(shapes=tuple(dict.fromkeys(shapes)), **body.model_dump(exclude={"shapes"}))
 
 
 def _shape(schema: Schema, fields: Fields, index: int) -> Shape:

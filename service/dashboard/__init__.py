@@ -2,13 +2,12 @@
 
 from fastapi import FastAPI
 
-from tiletune.autotune.store.stats.board import Board
 from tiletune.service.dashboard import assets, kernel_pages, rendering, run_pages, shape_page, stats
 
 
 def install(app: FastAPI) -> None:
-    """Needs `app.state.store` and `app.state.library`."""
-    app.state.board = Board(app.state.store)
+    """Needs `app.state.store` and `app.state.lookup`."""
+    app.state.summaries = app.state.store.stats.summaries()
     rendering.load_templates()
     for routes in (stats, kernel_pages, shape_page, run_pages, assets):
         app.include_router(routes.router)

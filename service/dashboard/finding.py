@@ -5,14 +5,14 @@ from typing import Annotated
 from fastapi import Query, Request
 from starlette.exceptions import HTTPException
 
-from tiletune.autotune.lookup.library import AmbiguousDeviceError
-from tiletune.autotune.store.stats import board
-from tiletune.autotune.store.stats.history import History, history
-from tiletune.autotune.store.stats.shapes import ShapeRow, State
+from tiletune.autotune.lookup.winners import AmbiguousDeviceError
+from tiletune.autotune.store.stats import summaries
+from tiletune.autotune.store.stats.history import ShapeHistory
+from tiletune.autotune.store.stats.shapes import ShapeRow, ShapeState
 from tiletune.autotune.values.errors import InputError, UnknownNameError
 from tiletune.autotune.values.records import Limits
 from tiletune.autotune.values.schema import Schema
-from tiletune.service.api.parameters import current_library
+from tiletune.service.api.parameters import current_winners
 from tiletune.service.models.common import Text
 
 Search = Annotated[
@@ -23,14 +23,14 @@ Search = Annotated[
 def schema_of(request: Request, kernel: str) -> Schema:
     """Trials may be stored before their kernel's schema is, or be imported without it."""
     try:
-        return current_library(request).schema(kernel)
+        return current_winners(request).schema(kernel)
     except UnknownNameError:
         return Schema(kernel, (), {}, ())
 
 
-def one_group(request: Request, kernel: str, device: str | None) -> board.Group:
+def one_group(request: Request, kernel: str, device: str | None) -> summaries.KernelShapes:
     """With no `device`, the only one that has the kernel is meant."""
-    groups = request.app.state.board.groups(kernel, device)
+    groups = request.app.state.summaries.groups(kernel, device)
     if not groups:
         raise HTTPException(404, f"nothing is stored for {kernel}{f' on {device}' if device else ''}")
     if len(groups) > 1:
@@ -38,16 +38,18 @@ def one_group(request: Request, kernel: str, device: str | None) -> board.Group:
     return groups[0]
 
 
-def search(groups: list[board.Group], schema: Schema | None, state: State | None, q: str) -> list[ShapeRow]:
+def search(
+    groups: list[summaries.KernelShapes], schema: Schema | None, state: ShapeState | None, q: str
+) -> list[ShapeRow]:
     raw = dict(word.split("=", 1) for word in q.split() if "=" in word)
     if raw and schema is None:
         raise InputError("searching by FIELD=VALUE needs a kernel")
     name = " ".join(word for word in q.split() if "=" not in word)
-    return board.select(groups, state, schema.parse_some(raw) if schema else None, name)
+    return summaries.select(groups, state, schema.parse_some(raw) if schema else None, name)
 
 
-def known_history(request: Request, key: str) -> History:
-    found = history(request.app.state.store, key)
+def known_history(request: Request, key: str) -> ShapeHistory:
+    found = request.app.state.store.stats.history(key)
     if found is None:
         raise HTTPException(404, f"no shape has the key {key[:80]!r}")
     return found

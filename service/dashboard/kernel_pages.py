@@ -5,10 +5,8 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from tiletune.autotune.store.stats import board
-from tiletune.autotune.store.stats.failures import failures
-from tiletune.autotune.store.stats.knobs import knob_effects
-from tiletune.autotune.store.stats.shapes import State
+from tiletune.autotune.store.stats import summaries
+from tiletune.autotune.store.stats.shapes import ShapeState
 from tiletune.service.dashboard import finding, kernel_charts
 from tiletune.service.dashboard.rendering import Paged, PageNumber, page_router, render
 from tiletune.service.models.common import Text
@@ -20,7 +18,7 @@ router = page_router()
 
 @router.get("/")
 def overview(request: Request) -> Response:
-    summaries = [group.summary for group in request.app.state.board.groups()]
+    summaries = [group.summary for group in request.app.state.summaries.groups()]
     summaries.sort(key=lambda summary: summary.simulated)
     stored = {each.device.name: each for each in request.app.state.store.devices()}
     by_device = itertools.groupby(summaries, key=lambda summary: summary.device)
@@ -33,15 +31,15 @@ def shapes(
     request: Request,
     kernel: Text,
     device: Text | None = None,
-    state: State | None = None,
+    state: ShapeState | None = None,
     q: finding.Search = "",
-    sort: board.Order = "latency",
+    sort: summaries.SortKey = "latency",
     page: PageNumber = 1,
 ) -> Response:
     group, heading = _kernel(request, kernel, device)
     schema = finding.schema_of(request, kernel)
-    rows = board.ordered(finding.search([group], schema, state, q), sort)
-    marks = kernel_charts.marks(board.evenly(rows, MAX_PLOTTED), schema)
+    rows = summaries.ordered(finding.search([group], schema, state, q), sort)
+    marks = kernel_charts.marks(summaries.evenly(rows, MAX_PLOTTED), schema)
     limits = finding.limits_of(request, group.summary.device)
     return render(
         request,
@@ -63,14 +61,16 @@ def shapes(
 def knobs(request: Request, kernel: Text, device: Text | None = None) -> Response:
     group, heading = _kernel(request, kernel, device)
     store = request.app.state.store
-    effects = knob_effects(store, board.select([group]))
-    failed = failures(store, kernel, group.summary.device)
+    effects = store.stats.knob_effects(summaries.select([group]))
+    failed = store.stats.failures(kernel, group.summary.device)
     return render(request, "knobs.html", **heading, effects=effects, failures=failed)
 
 
-def _kernel(request: Request, kernel: str, device: str | None) -> tuple[board.Group, dict[str, Any]]:
+def _kernel(
+    request: Request, kernel: str, device: str | None
+) -> tuple[summaries.KernelShapes, dict[str, Any]]:
     """The group to show, and what the heading needs. With no device named, the first GPU is shown."""
-    everywhere = sorted(request.app.state.board.groups(kernel), key=lambda group: group.summary.simulated)
+    everywhere = sorted(request.app.state.summaries.groups(kernel), key=lambda group: group.summary.simulated)
     devices = [group.summary.device for group in everywhere]
     group = finding.one_group(request, kernel, device or next(iter(devices), None))
     return group, {"summary": group.summary, "devices": devices}

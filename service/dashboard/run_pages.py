@@ -9,7 +9,6 @@ from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
 from tiletune.autotune.runs.report import waiting
-from tiletune.autotune.store.runs import Runs
 from tiletune.autotune.store.studies import shape_key
 from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.records import Device
@@ -42,14 +41,14 @@ class Line:
 
 @router.get("/runs")
 def runs(request: Request, cursor: Cursor = None) -> Response:
-    queue = Runs(request.app.state.store)
+    queue = request.app.state.store.queue
     page = queue.page(None, cursor, PAGE_RUNS)
     return render(request, "runs.html", page=page, cursor=cursor, workers=queue.workers(), waiting=waiting)
 
 
 @router.get("/runs/{id}")
 def run(request: Request, id: RunId, page: PageNumber = 1) -> Response:
-    queue = Runs(request.app.state.store)
+    queue = request.app.state.store.queue
     if (found := queue.get(id)) is None:
         raise HTTPException(404, f"there is no run {id}")
     results = sorted(found.results or [], key=lambda result: _WORST_FIRST.index(_outcome(result)))

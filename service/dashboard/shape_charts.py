@@ -5,9 +5,9 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tiletune.autotune.store.stats.board import evenly
-from tiletune.autotune.store.stats.history import History
+from tiletune.autotune.store.stats.history import ShapeHistory
 from tiletune.autotune.store.stats.knobs import value_order
+from tiletune.autotune.store.stats.summaries import evenly
 from tiletune.autotune.values.errors import unknown
 from tiletune.autotune.values.records import Trial
 from tiletune.autotune.values.schema import Schema
@@ -108,7 +108,7 @@ class Landscape:
         ]
 
 
-def timeline(history: History) -> Scatter | None:
+def timeline(history: ShapeHistory) -> Scatter | None:
     """None until there are two figures to compare."""
     series = []
     for era in history.studies:

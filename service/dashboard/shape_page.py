@@ -7,7 +7,7 @@ from collections import Counter
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
-from tiletune.autotune.store.stats.history import Era, History, last_search, study_trials
+from tiletune.autotune.store.stats.history import ShapeHistory, StudyHistory, last_search
 from tiletune.autotune.store.stats.shapes import ShapeRow
 from tiletune.autotune.values.mappings import spell
 from tiletune.autotune.values.records import Status
@@ -36,8 +36,8 @@ def shape(
     schema = finding.schema_of(request, row.kernel)
     served = _study(history, row.study_id)
     shown = _study(history, study or last_search({era.study_id: era.trials for era in history.studies}))
-    trials = study_trials(store, shown.study_id)
-    evidence = trials if shown is served else study_trials(store, served.study_id)
+    trials = store.stats.study_trials(shown.study_id)
+    evidence = trials if shown is served else store.stats.study_trials(served.study_id)
     axes = shape_charts.choose_axes(trials, schema, y, x, along)
     withdrawn = set(history.withdrawn)
     landscape = shape_charts.Landscape(trials, schema, row.config, withdrawn)
@@ -67,7 +67,7 @@ def shape(
     )
 
 
-def _study(history: History, study_id: int) -> Era:
+def _study(history: ShapeHistory, study_id: int) -> StudyHistory:
     for era in history.studies:
         if era.study_id == study_id:
             return era

@@ -52,7 +52,7 @@ class Lookups(Input):
     items: list[Lookup] = Field(max_length=MAX_LOOKUPS, fail_fast=True)
 
 
-class Outcome(BaseModel):
+class LookupOutcome(BaseModel):
     """What `GET /v1/best/{kernel}` would have given: its status, and the answer or the error."""
 
     status: int = Field(examples=[200])
@@ -61,4 +61,4 @@ class Outcome(BaseModel):
 
 
 class Answers(BaseModel):
-    items: list[Outcome]
+    items: list[LookupOutcome]

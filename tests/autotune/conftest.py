@@ -1,15 +1,15 @@
 import pytest
 
 from support.tuning import Desk
-from tiletune.autotune.workers.rig import Rig
+from tiletune.autotune.workers.pool import WorkerPool
 
 
 @pytest.fixture(scope="session")
-def rig():
-    with Rig() as rig:
-        yield rig
+def pool():
+    with WorkerPool() as pool:
+        yield pool
 
 
 @pytest.fixture
-def desk(rig, tmp_path):
-    return Desk(rig, tmp_path)
+def desk(pool, tmp_path):
+    return Desk(pool, tmp_path)

@@ -80,7 +80,7 @@ def test_it_starts_again_when_the_database_is_restored(store):
     restored, revision = text(export), store.revision()
     store.record(study(2), [passed(64)])
     assert text(export) != restored
-    with store.writing() as connection:
+    with store._database.writing() as connection:
         connection.execute(tables.winners.delete().filter_by(study_id=2))
         connection.execute(tables.counter.update(), {"revision": revision})
     assert text(export) == restored
@@ -96,7 +96,7 @@ def test_it_starts_again_when_the_database_is_restored_while_it_reads(store, mon
         asked.append(since)
         assert len(asked) < 10, "it waits for a revision that is gone"
         found = changes(since, shapes=2)
-        with store.writing() as connection:
+        with store._database.writing() as connection:
             connection.execute(tables.winners.delete().where(tables.winners.c.study_id > 1))
             connection.execute(tables.shapes.update().where(tables.shapes.c.id > 1), {"revision": 0})
             connection.execute(tables.counter.update(), {"revision": revision})

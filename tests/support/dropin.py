@@ -30,8 +30,8 @@ def statuses(db, knob):
 
 def winner(db):
     with Store.open(db, read_only=True) as store:
-        (standing,) = store.evidence()
-    return max((winner.trial for winner in standing.winners), key=lambda trial: trial.measured_at)
+        (evidence,) = store.evidence()
+    return max((winner.trial for winner in evidence.winners), key=lambda trial: trial.measured_at)
 
 
 def screened(db):

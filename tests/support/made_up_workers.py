@@ -11,7 +11,7 @@ from tiletune.autotune.declare.space import candidates
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Status, Timing, Trial, Workload
 from tiletune.autotune.values.schema import Schema
-from tiletune.autotune.values.work import Loaded, Plan, Race
+from tiletune.autotune.values.work import LoadedKernel, Race, SearchPlan
 
 TARGET = "made_up.py:knobs"
 
@@ -40,19 +40,19 @@ class MadeUpWorkers:
     def __init__(self, kernel, outcome):
         self.kernel, self.outcome = kernel, outcome
         self.device, self.environment = runtime.describe(torch.device("cpu")), runtime.environment()
-        self.devices, self.lanes = [self.device], [self]
+        self.devices, self.workers = [self.device], [self]
 
     def load(self, _):
-        return Loaded(
+        return LoadedKernel(
             Schema.from_json(self.kernel.schema.to_json(), TARGET), self.kernel.version, "made_up.py"
         )
 
     def prepare(self, method, *arguments):
-        return getattr(self, method)(*arguments)
+        return getattr(self, method.__name__)(*arguments)
 
     def plan(self, target, shape, device, fixed):
         configs = candidates(self.kernel.schema, shape, fixed, None)
-        return Plan(configs, False, self.kernel.complete({}, shape, device), Workload())
+        return SearchPlan(configs, False, self.kernel.complete({}, shape, device), Workload())
 
     def workload(self, target, shape):
         return Workload()
@@ -61,26 +61,26 @@ class MadeUpWorkers:
         known = {knob: value for knob, value in config.items() if knob in self.kernel.schema.space}
         return self.kernel.complete(known, shape, device)
 
-    def lane(self, device):
+    def worker(self, device):
         return contextlib.nullcontext(self)
 
-    def compiled(self, lane, problem, configs, timeout_s):
+    def compiled(self, worker, inputs, configs, timeout_s):
         return configs
 
-    def trial(self, problem, config, timeout_s, best_us=None):
-        outcome = self.outcome(self.kernel.version, problem.shape["n"], config)
+    def trial(self, inputs, config, timeout_s, best_us=None):
+        outcome = self.outcome(self.kernel.version, inputs.shape["n"], config)
         if isinstance(outcome, Status):
             return Trial(config, outcome, detail="as the test decided", timeout_s=timeout_s)
         return Trial(config, Status.OK, latency_us=outcome, timeout_s=timeout_s)
 
-    def race(self, problem, configs, timeout_s, peers, thorough=False):
-        return Race({config: Timing(self.trial(problem, config, timeout_s).latency_us) for config in configs})
+    def race(self, inputs, configs, timeout_s, peers, thorough=False):
+        return Race({config: Timing(self.trial(inputs, config, timeout_s).latency_us) for config in configs})
 
-    def call_signature(self, problem):
-        arguments = self.kernel.inputs("cpu", **problem.shape)
+    def call_signature(self, inputs):
+        arguments = self.kernel.inputs("cpu", **inputs.shape)
         return None if self.kernel.key else self.kernel.call_signature(arguments, {})
 
-    def release(self, problem):
+    def release(self, inputs):
         pass
 
     def interrupt(self):

@@ -1,4 +1,4 @@
-"""Runs commands in this process on a shared rig, which saves importing torch for each of them."""
+"""Runs commands in this process on a shared pool, which saves importing torch for each of them."""
 
 import contextlib
 import io
@@ -51,8 +51,8 @@ class Printed:
 class Desk:
     """A user's folder, with a database and `my.py`, which declares `scale`."""
 
-    def __init__(self, rig, folder):
-        self.rig, self.folder, self.db = rig, Path(folder), Path(folder) / "results.db"
+    def __init__(self, pool, folder):
+        self.pool, self.folder, self.db = pool, Path(folder), Path(folder) / "results.db"
         self.file = self.folder / "my.py"
         self.file.write_text(SCALE)
         self.scale = f"{self.file}:scale"
@@ -61,13 +61,13 @@ class Desk:
         text = self.file.read_text()
         assert old in text
         self.file.write_text(text.replace(old, new))
-        self.rig.interrupt()
+        self.pool.interrupt()
 
     def run(self, command, *args, status=0):
         argv = ["tiletune", command, *map(str, args), *([] if "--db" in args else ["--db", str(self.db)])]
         with (
             mock.patch.object(sys, "argv", argv),
-            mock.patch(f"tiletune.autotune.cli.{command}.Rig", self._shared, create=True),
+            mock.patch(f"tiletune.autotune.cli.{command}.WorkerPool", self._shared, create=True),
             contextlib.redirect_stdout(io.StringIO()) as stdout,
             contextlib.redirect_stderr(io.StringIO()) as stderr,
         ):
@@ -91,5 +91,5 @@ class Desk:
         return self.json("trials", kernel, *fields)["items"]
 
     def _shared(self, timeout_s):
-        self.rig.timeout_s = timeout_s or 60.0
-        return contextlib.nullcontext(self.rig)
+        self.pool.timeout_s = timeout_s or 60.0
+        return contextlib.nullcontext(self.pool)

@@ -1,9 +1,10 @@
 """Puts winners into a real store without measuring anything, for tests of how they are served."""
 
 import itertools
+import json
 from datetime import UTC, datetime, timedelta
 
-from tiletune.autotune.exchange.document import to_document
+from tiletune.autotune.exchange.document import to_text
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Device, Environment, Phase, Status, Study, Trial, Workload
 
@@ -30,4 +31,4 @@ def withdraw(store, study, config):
 
 
 def exported(store, kernel=None, device=None):
-    return to_document(store.snapshot(kernel, device))
+    return json.loads("".join(to_text(store.snapshot(kernel, device))))

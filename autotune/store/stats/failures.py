@@ -8,7 +8,6 @@ import sqlalchemy as sa
 
 from tiletune.autotune.store import rows
 from tiletune.autotune.store import tables as t
-from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.records import Status
 
 RECENT_STUDIES = 10
@@ -30,7 +29,7 @@ class Cause:
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class StatusFailures:
     """`trials` is exact. The causes count only the trials of the shapes that most lately failed so."""
 
     status: Status
@@ -43,22 +42,21 @@ class Failures:
     """`trials` counts those that passed too."""
 
     trials: int
-    items: list[Failure]
+    items: list[StatusFailures]
 
 
-def failures(store: Store, kernel: str | None = None, device: str | None = None) -> Failures:
+def failures(connection: sa.Connection, kernel: str | None = None, device: str | None = None) -> Failures:
     wanted = [] if kernel is None else [t.shapes.c.kernel == kernel]
     if device is not None:
         wanted.append(t.shapes.c.device_id.in_(sa.select(t.devices.c.id).filter_by(name=device)))
     sums = sa.select(*(sa.func.coalesce(sa.func.sum(t.studies.c[status]), 0) for status in Status))
-    with store.reading() as connection:
-        found = connection.execute((sums.join_from(t.studies, t.shapes) if wanted else sums).where(*wanted))
-        totals = dict(zip(Status, found.one(), strict=True))
-        items = [
-            Failure(status, totals[status], _causes(connection, status, wanted))
-            for status in _FAILED
-            if totals[status]
-        ]
+    found = connection.execute((sums.join_from(t.studies, t.shapes) if wanted else sums).where(*wanted))
+    totals = dict(zip(Status, found.one(), strict=True))
+    items = [
+        StatusFailures(status, totals[status], _causes(connection, status, wanted))
+        for status in _FAILED
+        if totals[status]
+    ]
     return Failures(sum(totals.values()), items)
 
 

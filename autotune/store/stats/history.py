@@ -7,12 +7,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tiletune.autotune.store import baselines, rows, trials
+from tiletune.autotune.store import baselines, rows
 from tiletune.autotune.store import tables as t
 from tiletune.autotune.store.stats import shapes
 from tiletune.autotune.store.stats.shapes import ShapeRow
-from tiletune.autotune.store.store import Store
-from tiletune.autotune.values.records import Environment, Phase, Status, Timing, Trial, Verdict
+from tiletune.autotune.values.records import Environment, Phase, Status, Timing, Verdict
 
 MAX_VERDICTS = 200
 
@@ -29,7 +28,7 @@ class Reading:
 
 
 @dataclass(frozen=True, slots=True)
-class Era:
+class StudyHistory:
     """The shape under one kernel version and environment."""
 
     study_id: int
@@ -56,11 +55,11 @@ class Judgement:
 
 
 @dataclass(frozen=True, slots=True)
-class History:
+class ShapeHistory:
     """Studies come oldest first, verdicts newest first. `withdrawn` is under the latest version."""
 
     standing: ShapeRow
-    studies: list[Era]
+    studies: list[StudyHistory]
     verdicts: list[Judgement]
     withdrawn: list[Mapping[str, Any]]
 
@@ -80,17 +79,16 @@ _WITHDRAWN = (
 )
 
 
-def history(store: Store, key: str) -> History | None:
-    with store.reading() as connection:
-        standing = shapes.find(connection, key)
-        if standing is None:
-            return None
-        query = sa.select(t.studies, *rows.ENVIRONMENT).select_from(rows.STUDIES).where(t.shapes.c.key == key)
-        studies = [_era(connection, row) for row in connection.execute(query.order_by(t.studies.c.id)).all()]
-        withdrawn: list[Mapping[str, Any]] = list(
-            map(rows.config, connection.scalars(_WITHDRAWN, {"key": key}))
-        )
-        return History(standing, studies, _verdicts(connection, studies), withdrawn)
+def history(connection: sa.Connection, key: str) -> ShapeHistory | None:
+    standing = shapes.find(connection, key)
+    if standing is None:
+        return None
+    query = sa.select(t.studies, *rows.ENVIRONMENT).select_from(rows.STUDIES).where(t.shapes.c.key == key)
+    studies = [
+        _study_history(connection, row) for row in connection.execute(query.order_by(t.studies.c.id)).all()
+    ]
+    withdrawn: list[Mapping[str, Any]] = list(map(rows.config, connection.scalars(_WITHDRAWN, {"key": key})))
+    return ShapeHistory(standing, studies, _verdicts(connection, studies), withdrawn)
 
 
 def last_search(sizes: Mapping[int, int]) -> int:
@@ -99,16 +97,10 @@ def last_search(sizes: Mapping[int, int]) -> int:
     return max(study_id for study_id, size in sizes.items() if size * 4 >= most)
 
 
-def study_trials(store: Store, study_id: int) -> list[Trial]:
-    """Oldest first."""
-    with store.reading() as connection:
-        return trials.of_study(connection, study_id)
-
-
-def _era(connection: sa.Connection, study: sa.Row) -> Era:
+def _study_history(connection: sa.Connection, study: sa.Row) -> StudyHistory:
     count = sum(getattr(study, status) for status in Status)
     timings = baselines.of_study(connection, study.id)
-    return Era(
+    return StudyHistory(
         study.id, study.version, rows.environment(study), count, timings, _readings(connection, study.id)
     )
 
@@ -130,8 +122,8 @@ def _readings(connection: sa.Connection, study_id: int) -> list[Reading]:
     return sorted(fastest.values(), key=lambda reading: reading.measured_at)
 
 
-def _verdicts(connection: sa.Connection, studies: list[Era]) -> list[Judgement]:
-    environments = {era.study_id: era.environment for era in studies}
+def _verdicts(connection: sa.Connection, studies: list[StudyHistory]) -> list[Judgement]:
+    environments = {each.study_id: each.environment for each in studies}
     query = sa.select(t.validations).where(rows.among(t.validations.c.study_id, list(environments)))
     return [
         Judgement(

@@ -10,10 +10,9 @@ import sqlalchemy as sa
 
 from tiletune.autotune.store import rows
 from tiletune.autotune.store import tables as t
-from tiletune.autotune.store.stats.board import evenly, geometric_mean
 from tiletune.autotune.store.stats.history import last_search
 from tiletune.autotune.store.stats.shapes import ShapeRow
-from tiletune.autotune.store.store import Store
+from tiletune.autotune.store.stats.summaries import evenly, geometric_mean
 from tiletune.autotune.values.mappings import spell
 
 MAX_SHAPES = 50
@@ -56,15 +55,14 @@ def value_order(value: Any) -> tuple[float, str]:
     return value if isinstance(value, int | float) else math.inf, spell(value)
 
 
-def knob_effects(store: Store, shapes: Sequence[ShapeRow]) -> KnobEffects:
+def knob_effects(connection: sa.Connection, shapes: Sequence[ShapeRow]) -> KnobEffects:
     """`shapes` are those of one kernel on one device."""
     tuned = sorted([row.study_id for row in shapes if row.config is not None])
     slowdowns: dict[str, dict[Any, list[float]]] = defaultdict(lambda: defaultdict(list))
-    with store.reading() as connection:
-        sample = _sample(connection, tuned)
-        for study_id in sample:
-            for (knob, value), slowdown in _slowdowns(connection, study_id).items():
-                slowdowns[knob][value].append(slowdown)
+    sample = _sample(connection, tuned)
+    for study_id in sample:
+        for (knob, value), slowdown in _slowdowns(connection, study_id).items():
+            slowdowns[knob][value].append(slowdown)
     knobs = [
         KnobEffect(knob, [_effect(value, values[value]) for value in sorted(values, key=value_order)])
         for knob, values in sorted(slowdowns.items())

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from tiletune.autotune.store import rows
 from tiletune.autotune.store.columns import Moment, Text
 
-State = Literal["broken", "slower", "stale", "untuned", "current"]
+ShapeState = Literal["broken", "slower", "stale", "untuned", "current"]
 
 
 @dataclass(slots=True)
@@ -24,7 +24,7 @@ class ShapeRow:
     simulated: bool
     shape: Mapping[str, Any]
     name: str | None
-    state: State
+    state: ShapeState
     stale: bool
     study_id: int
     config: Mapping[str, Any] | None
@@ -38,7 +38,7 @@ class ShapeRow:
     flops: float | None
     bytes: float | None
 
-    def is_in(self, state: State) -> bool:
+    def is_in(self, state: ShapeState) -> bool:
         """A shape that is broken or slower may be stale as well."""
         return self.stale if state == "stale" else self.state == state
 

@@ -23,7 +23,7 @@ def test_every_shape_ends_with_its_winner_though_a_node_is_killed_in_the_middle(
     work = [line.split() for line in (tmp_path / "log").read_text().splitlines()]
     cut_short = {int(n) for node, _, n in work if node == "doomed"}
     assert cut_short == {r["shape"]["n"] for r in results if r["reused"]} != set(), "stored trials are kept"
-    assert len({rig for node, rig, _ in work if node == "lasting"}) == 1, "a node keeps its rig"
+    assert len({pool for node, pool, _ in work if node == "lasting"}) == 1, "a node keeps its pool"
 
     with Store.open(tmp_path / "results.db") as store:
         assert [len(evidence.winners) for evidence in store.evidence()] == [1] * len(results)

@@ -6,7 +6,7 @@ import pytest
 
 from support.made_up import NEW, SCHEMA, failed, passed, study
 from support.winners import exported
-from tiletune.autotune.exchange.document import checksum, from_document, read_file, to_document, to_text
+from tiletune.autotune.exchange.document import checksum, from_document, read_file, to_text
 from tiletune.autotune.exchange.winners_file import load_winners
 from tiletune.autotune.values.errors import InputError
 
@@ -88,7 +88,7 @@ def test_a_damaged_or_newer_file_is_refused_with_the_place(tuned, tmp_path, dama
 
 def test_a_winner_is_not_served_beside_its_withdrawal(source):
     source.record(study(), [passed(64)])
-    before = to_document(source.snapshot())
+    before = json.loads("".join(to_text(source.snapshot())))
     source.record(study(environment=NEW), [failed(64, "wrong")])
-    before["studies"] += to_document(source.snapshot())["studies"]
+    before["studies"] += json.loads("".join(to_text(source.snapshot())))["studies"]
     assert [evidence.winners for evidence in load_winners(before).evidence] == [()]

@@ -10,7 +10,8 @@ import tiletune
 from support.made_up_workers import TARGET, MadeUpWorkers, knobs_kernel
 from tiletune.autotune.lookup import memo, resolver
 from tiletune.autotune.store.store import Store
-from tiletune.autotune.sweep.tune import Options, Request, tune
+from tiletune.autotune.sweep.session import ShapeRequest
+from tiletune.autotune.sweep.tune import Options, tune
 from tiletune.autotune.values.records import Status
 
 SPACE = {"block": [1, 2, 3]}
@@ -23,7 +24,7 @@ def tuned(tmp_path):
 
         def run(kernel, n, outcomes):
             workers = MadeUpWorkers(kernel, lambda version, n, config: outcomes[config["block"] - 1])
-            request = Request(workers.load(TARGET), kernel.schema.parse({"n": n}))
+            request = ShapeRequest(workers.load(TARGET), kernel.schema.parse({"n": n}))
             tune(store, workers, [request], Options(strategy="exhaustive"), None)
             tiletune.preload(store.url)
 

@@ -5,8 +5,8 @@ import pytest
 
 from support.winners import H100, TODAY, crown, exported, withdraw
 from tiletune.autotune.lookup import shipped
-from tiletune.autotune.lookup.library import Library
-from tiletune.autotune.lookup.query import Call
+from tiletune.autotune.lookup.query import Query
+from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values import catalog
 
@@ -31,7 +31,7 @@ def store(tmp_path, monkeypatch):
 
 
 def ask(store, n):
-    answer = Library(store).find(SCHEMA.name, {"n": n}, H100.name).answer
+    answer = WinnerLookup(store).find(SCHEMA.name, {"n": n}, H100.name).answer
     return answer and (answer.match, answer.winner.shipped)
 
 
@@ -40,9 +40,9 @@ def test_shipped_winners_answer_within_a_factor_of_two(store):
 
 
 def test_shipped_winners_count_for_nothing_but_look_ups(store):
-    library = Library(store)
-    assert library.find(SCHEMA.name, {"n": N}).answer is None
-    assert library.evidence() == library.devices(SCHEMA.name) == []
+    lookup = WinnerLookup(store)
+    assert lookup.find(SCHEMA.name, {"n": N}).answer is None
+    assert lookup.evidence() == lookup.devices(SCHEMA.name) == []
 
 
 def test_the_users_own_winner_is_preferred_unless_it_matches_worse(store):
@@ -67,8 +67,8 @@ def test_shipped_winners_can_be_left_out(store, monkeypatch):
 
 
 def test_under_another_driver_a_shipped_winner_is_stale_but_served(store):
-    call = Call(SCHEMA, lambda: "v1", H100.name, TODAY, SCHEMA.parse({"n": N}))
-    assert not Library().find_for_call(call, exact_only=True).answer.stale
+    call = Query(SCHEMA, lambda: "v1", H100.name, TODAY, SCHEMA.parse({"n": N}))
+    assert not WinnerLookup().find_for_call(call, exact_only=True).answer.stale
     upgraded = replace(call, environment=replace(TODAY, driver="590.1"))
-    assert Library().find_for_call(upgraded).answer.stale
-    assert Library().find_for_call(upgraded, exact_only=True).answer is None
+    assert WinnerLookup().find_for_call(upgraded).answer.stale
+    assert WinnerLookup().find_for_call(upgraded, exact_only=True).answer is None

@@ -1,8 +1,7 @@
 """`tiletune runs`"""
 
 from support.cli import tiletune, tiletune_json
-from tiletune.autotune.runs.order import Order
-from tiletune.autotune.store.runs import Runs
+from tiletune.autotune.runs.request import RunRequest
 from tiletune.autotune.store.store import Store
 
 
@@ -13,7 +12,7 @@ def test_listing_makes_no_database(tmp_path):
 
 def test_a_queued_run_is_listed_with_what_it_waits_for_and_can_be_cancelled(tmp_path):
     with Store.open(tmp_path / "db") as store:
-        run = Runs(store).submit(Order("validate").to_json(), None, 1)
+        run = store.queue.submit(RunRequest("validate").to_json(), None, 1)
     assert "no worker is running" in tiletune("runs", "--db", store.url).stdout
     assert tiletune_json("runs", run, "--cancel", "--db", store.url)["state"] == "cancelled"
     assert "no run 9" in tiletune("runs", 9, "--cancel", "--db", store.url, status=2).stderr

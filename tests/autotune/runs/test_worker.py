@@ -162,7 +162,7 @@ def test_a_shape_too_large_for_the_device_fails_its_run_alone(service):
 
 def test_a_winner_whose_trial_was_stored_but_not_its_verdict_is_not_measured_again(service, store):
     run = service.run(service.start(kind="validate", kernel="scale", shapes=SHAPES[:2]))
-    with store.writing() as connection:
+    with store._database.writing() as connection:
         connection.execute(tables.validations.delete().filter_by(run_id=run["id"]))
         connection.execute(
             tables.runs.update().filter_by(id=run["id"]).values(state="running", lease_until=0)
@@ -173,7 +173,7 @@ def test_a_winner_whose_trial_was_stored_but_not_its_verdict_is_not_measured_aga
 
 def test_a_run_that_keeps_killing_its_workers_is_given_up(service, store):
     run = service.run(service.start(kind="validate", kernel="rope"))["id"]
-    with store.writing() as connection:
+    with store._database.writing() as connection:
         connection.execute(
             tables.runs.update().filter_by(id=run).values(state="running", lease_until=0, deaths=9)
         )

@@ -5,7 +5,7 @@ import pytest
 
 from support.cli import tiletune, tiletune_json
 from support.spaces import KNOBS, gemm_space
-from tiletune.autotune.search.recorded import MAX_BYTES, read_space
+from tiletune.autotune.suites.recorded_space import MAX_BYTES, read_space
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.mappings import Config
 
@@ -19,8 +19,10 @@ def record(path, space):
 
 
 def read(tmp_path, data):
-    (tmp_path / "space.csv").write_bytes(data if isinstance(data, bytes) else data.encode())
-    return read_space(tmp_path / "space.csv")
+    data = data if isinstance(data, bytes) else data.encode()
+    path = tmp_path / ("space.csv.gz" if data.startswith(b"\x1f\x8b") else "space.csv")
+    path.write_bytes(data)
+    return read_space(path)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +45,7 @@ def test_a_space_reads_the_same_however_it_was_saved(tmp_path, text):
     ("data", "message"),
     [
         ("", "no header"),
-        ("block,time\n16,1\n", "one named ms"),
+        ("block,time\n16,1\n", "`ms` among them"),
         ("block,ms\n16,\n", "no row with a time"),
         ("block,block,ms\n1,2,3\n", "two columns named 'block'"),
         ("block,ms\n16,1\n32,fast\n", "line 3: ms must be a positive number"),

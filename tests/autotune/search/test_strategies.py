@@ -7,7 +7,7 @@ import pytest
 
 from support.cli import environment
 from support.spaces import CONFIGS, gemm_space, score, search
-from tiletune.autotune.search.strategies import STRATEGIES, Problem, make_strategy
+from tiletune.autotune.search.strategies import STRATEGIES, SearchSpace, make_strategy
 from tiletune.autotune.values.errors import UnknownNameError
 from tiletune.autotune.values.mappings import Config
 
@@ -16,7 +16,7 @@ every_strategy = pytest.mark.parametrize("name", STRATEGIES)
 
 
 def tried(name, budget, space=SPACE, **options):
-    return search(make_strategy(name, Problem(list(space), budget, **options)), space)
+    return search(make_strategy(name, SearchSpace(list(space), budget, **options)), space)
 
 
 @every_strategy
@@ -39,7 +39,7 @@ def test_the_default_goes_first_unless_it_is_no_candidate(name):
 
 @every_strategy
 def test_stored_trials_count_against_the_budget_and_are_not_repeated(name):
-    strategy = make_strategy(name, Problem(CONFIGS, 30, first=CONFIGS[:1]))
+    strategy = make_strategy(name, SearchSpace(CONFIGS, 30, first=CONFIGS[:1]))
     for config in CONFIGS[:20]:
         strategy.observe(config, SPACE[config])
     new = search(strategy, SPACE)
@@ -106,7 +106,7 @@ def test_shapes_of_a_suite_share_their_compiles_and_still_find_their_best():
     def suite(shares):
         compiled, scores = set(), []
         for seed, space in enumerate(spaces):
-            problem = Problem(CONFIGS, None, seed, is_compiled=compiled.__contains__ if shares else None)
+            problem = SearchSpace(CONFIGS, None, seed, is_compiled=compiled.__contains__ if shares else None)
             configs = search(make_strategy("guided", problem), space, 12, lambda: noise.gauss(1, 0.01))
             compiled.update(configs)
             scores.append(score(space, configs))
@@ -120,8 +120,8 @@ def test_shapes_of_a_suite_share_their_compiles_and_still_find_their_best():
 def test_a_small_space_loads_no_numpy():
     program = """
 import sys
-from tiletune.autotune.search.strategies import Config, Problem, make_strategy
-assert len(make_strategy("guided", Problem([Config(a=a) for a in range(12)], None)).propose(16)) == 12
+from tiletune.autotune.search.strategies import Config, SearchSpace, make_strategy
+assert len(make_strategy("guided", SearchSpace([Config(a=a) for a in range(12)], None)).propose(16)) == 12
 assert "numpy" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], env=environment(), check=True)
@@ -129,4 +129,4 @@ assert "numpy" not in sys.modules
 
 def test_an_unknown_strategy_is_named():
     with pytest.raises(UnknownNameError, match="did you mean 'guided'"):
-        make_strategy("guide", Problem(CONFIGS, 1))
+        make_strategy("guide", SearchSpace(CONFIGS, 1))

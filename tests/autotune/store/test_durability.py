@@ -23,7 +23,7 @@ def start(job, source):
 
 def counted(store):
     columns = tables.studies.c
-    with store.reading() as connection:
+    with store._database.reading() as connection:
         return connection.scalar(sa.select(sa.func.sum(columns.ok + columns.wrong + columns.crashed)))
 
 

@@ -25,7 +25,7 @@ def test_an_old_sqlite_is_named_before_anything_is_made_and_may_still_read(tmp_p
     assert not (tmp_path / "b.db").exists()
     with Store.open(tmp_path / "a.db", read_only=True) as store:
         assert winning_block(store, study()) == 64
-        with pytest.raises(StoreError, match=r"needs 3\.35"), store.reading() as connection:
+        with pytest.raises(StoreError, match=r"needs 3\.35"), store._database.reading() as connection:
             connection.exec_driver_sql("SELECT syntax of a later release")
 
 

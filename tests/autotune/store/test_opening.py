@@ -41,7 +41,7 @@ def make_first_revision(source):
 
 
 def test_the_migrations_build_the_tables_that_the_code_describes(store):
-    with store.reading() as connection:
+    with store._database.reading() as connection:
         context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
         assert context.get_current_revision() == opening.known_revisions()[-1]
         assert compare_metadata(context, tables.metadata) == []
@@ -213,7 +213,7 @@ def test_a_lock_held_by_another_is_waited_for_only_so_long(tmp_path, read_only):
 
 def test_a_reader_is_not_held_up_by_a_writer(store):
     store.record(study(), [passed(64)])
-    with store.writing() as connection:
+    with store._database.writing() as connection:
         connection.execute(tables.winners.delete())
         with Store.open(store.url, read_only=True, wait_s=0.1) as reader:
             assert winning_block(reader, study()) == 64

@@ -18,8 +18,8 @@ from alembic.migration import MigrationContext
 from support.cli import ROOT, tiletune_json
 from tiletune.autotune.exchange.document import read_file
 from tiletune.autotune.lookup import sources
-from tiletune.autotune.lookup.library import Library
-from tiletune.autotune.lookup.query import Call
+from tiletune.autotune.lookup.query import Query
+from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.store import tables
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.fields import Field
@@ -34,7 +34,7 @@ def release(request, tmp_path):
 def test_the_database_opens_with_all_that_was_exported_from_it(release):
     with Store.open(release / "results.db") as store:
         assert store.snapshot(everything=True) == read_file(release / "export.json")
-        with store.reading() as connection:
+        with store._database.reading() as connection:
             context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
             assert compare_metadata(context, tables.metadata) == []
             assert set(connection.scalars(sa.select(tables.runs.c.kind))) == {"tune", "validate"}
@@ -61,14 +61,14 @@ def test_a_field_that_is_added_with_a_default_hides_no_winner(release, name):
     with Store.open(release / "new.db") as store:
         store.merge(read_file(release / "export.json"))
         old = store.kernels()["scale"]
-    library = sources.named(release / name).read(5.0)
-    study = library.evidence("scale")[0].winners[0].study
+    lookup = sources.named(release / name).read(5.0)
+    study = lookup.evidence("scale")[0].winners[0].study
     grown = replace(old.schema, fields=(*old.schema.fields, Field("format", "str", "plain")))
 
     def answer(**more):
         shape = grown.parse({**study.shape, **more})
-        call = Call(grown, lambda: study.version, study.device.name, study.environment, shape)
-        return library.find_for_call(call).answer
+        call = Query(grown, lambda: study.version, study.device.name, study.environment, shape)
+        return lookup.find_for_call(call).answer
 
     assert (answer().match, answer().winner.study) == ("exact", study)
     assert answer(format="fp8") is None
@@ -88,7 +88,7 @@ def test_a_winner_that_a_broken_branch_took_away_under_0_1_0_comes_back(tmp_path
             DELETE FROM winners WHERE study_id = 1;
         """)
     with Store.open(db) as store:
-        library = Library(store)
-    assert library.find("scale", {"n": 384}).answer.config == {"block": 128}
-    assert "nothing passed" in library.find("scale", {"n": 384}, version="branch").absence
-    assert library.find("scale", {"n": 385}).answer is None  # that release guessed `nearest`
+        lookup = WinnerLookup(store)
+    assert lookup.find("scale", {"n": 384}).answer.config == {"block": 128}
+    assert "nothing passed" in lookup.find("scale", {"n": 384}, version="branch").absence
+    assert lookup.find("scale", {"n": 385}).answer is None  # that release guessed `nearest`

@@ -9,13 +9,13 @@ import sqlalchemy as sa
 
 from support.made_up import GPU, NEW, OLD, OTHER_GPU, SCHEMA, failed, passed, study
 from tiletune.autotune.store import tables
-from tiletune.autotune.store.stored import StoredDevice, StoredKernel
 from tiletune.autotune.values.errors import StoreError
 from tiletune.autotune.values.records import Limits, Timing, Validation, Verdict, Workload
+from tiletune.autotune.values.stored import StoredDevice, StoredKernel
 
 
 def rows(store, table):
-    with store.reading() as connection:
+    with store._database.reading() as connection:
         return connection.execute(sa.select(table)).all()
 
 

@@ -18,9 +18,9 @@ def on_gpu(*case):
 
 
 @pytest.fixture(scope="module")
-def sweep(rig, tmp_path_factory, device):
+def sweep(pool, tmp_path_factory, device):
     """What one run over every fault printed, and the last trial of each."""
-    desk = Desk(rig, tmp_path_factory.mktemp("faults"))
+    desk = Desk(pool, tmp_path_factory.mktemp("faults"))
     # The limit must leave room for a cold compile, which the interpreter does not make.
     faults, limit_s = (faulty.FAULTS + faulty.GPU_FAULTS, 6) if device.type == "cuda" else (faulty.FAULTS, 3)
     options = "--strategy", "exhaustive", "--timeout", limit_s, "--set", f"fault={','.join(faults)}"

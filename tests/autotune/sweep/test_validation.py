@@ -88,7 +88,7 @@ def test_a_benchmark_that_finds_the_winner_broken_says_so_and_replaces_it(desk, 
     assert "the winner is broken and was withdrawn" in printed.stderr
     assert result["withdrawn"]
     assert desk.json("best", "scale", shape)["config"] == result["replacement"] != winner
-    with Store.open(desk.db) as store, store.reading() as connection:
+    with Store.open(desk.db) as store, store._database.reading() as connection:
         assert connection.scalars(sa.select(tables.validations.c.verdict)).all() == ["broken"]
 
 
@@ -110,7 +110,7 @@ def test_retune_searches_again_and_may_find_what_was_never_tried(desk, shape):
 def test_a_winner_that_passes_under_a_new_version_stops_being_stale(desk, shape, winner):
     desk.edit("tl.load(x + places, places < n) * factor", "factor * tl.load(x + places, places < n)")
     with Store.open(desk.db) as store:
-        edited = desk.rig.load(desk.scale)
+        edited = desk.pool.load(desk.scale)
         store.save_kernel(edited.schema, edited.version)
     assert desk.json("best", "scale", shape)["stale"]
     assert desk.result("validate")["verdict"] == "same"
@@ -124,11 +124,11 @@ def test_a_winner_that_passes_under_a_new_triton_stops_being_stale(desk, shape, 
     desk.db = desk.folder / "older.db"
     older = dataclasses.replace(tuned.study, environment=Environment("3.1.0", "2.5.0"))
     with Store.open(desk.db) as store:
-        store.save_kernel(desk.rig.load(desk.scale).schema, older.version)
+        store.save_kernel(desk.pool.load(desk.scale).schema, older.version)
         store.note_device(older.device, older.environment)
         store.open_study(older, tuned.workload)
         store.record(older, [tuned.trial])
-    asked = "best", "scale", shape, "--triton", desk.rig.environment.triton
+    asked = "best", "scale", shape, "--triton", desk.pool.environment.triton
     assert desk.json(*asked)["stale"]
     assert desk.result("validate")["verdict"] == "same"
     assert not desk.json(*asked)["stale"]
@@ -147,7 +147,7 @@ def test_a_winner_is_carried_over_once_to_a_kernel_that_gained_a_field_and_a_kno
 
 def test_a_kernel_whose_file_is_gone_is_skipped_until_its_new_place_is_named(desk, shape, winner):
     moved = desk.file.rename(desk.folder / "moved.py")
-    desk.rig.interrupt()
+    desk.pool.interrupt()
     result = desk.result("validate", status=1)
     assert result["verdict"] == "skipped"
     assert "my.py: no such file" in result["detail"]

@@ -12,10 +12,10 @@ import pytest
 from support.cli import COMMAND, environment
 from support.servers import have_ended, until
 
-# With STALL set, the last configuration makes that file and then waits for good.
+# The first time that the last configuration runs, it makes a folder and then waits for good.
 STALLING = """\
-    if block == 2048 and "STALL" in os.environ:
-        open(os.environ["STALL"], "w").close()
+    if block == 2048 and not os.path.isdir({0!r}):
+        os.mkdir({0!r})
         time.sleep(600)
     out = torch"""
 
@@ -35,9 +35,9 @@ def started(desk, *words, **env):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill -9"])
 def test_a_sweep_ended_in_a_trial_leaves_no_worker_and_goes_on(desk, ending):
     desk.edit("import torch\n", "import os, time, torch\n")
-    desk.edit("    out = torch", STALLING)
     words, stalled = (desk.scale, "n=100", "--strategy", "exhaustive"), desk.folder / "stalled"
-    with started(desk, *words, STALL=stalled) as tuner:
+    desk.edit("    out = torch", STALLING.format(str(stalled)))
+    with started(desk, *words) as tuner:
         until(lambda: stalled.exists() or tuner.poll() is not None, limit_s=300)
         workers = psutil.Process(tuner.pid).children(recursive=True)
         assert len(workers) >= 3

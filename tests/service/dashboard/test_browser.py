@@ -10,11 +10,11 @@ from support.cli import tiletune_json
 from support.results import BEST, begin, key, one_in_each_state
 from support.servers import Service
 from support.winners import H100
-from tiletune.autotune.store.runs import Progress, Runs, State
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.fields import Field
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Phase, Status, Timing, Trial, Workload
+from tiletune.autotune.values.runs import Progress, RunState
 from tiletune.autotune.values.schema import Schema
 
 TOKEN = "open-sesame"
@@ -119,14 +119,14 @@ def test_validate_asks_for_the_token_and_then_follows_the_run_live(page, results
     expect(page.locator("h1")).to_have_text("Validate matmul queued")
     expect(page.get_by_text("no worker is running")).to_be_visible()
 
-    runs = Runs(results)
+    runs = results.queue
     run = runs.get(int(page.url.rpartition("/")[2]))
     assert run.request["device"] == H100.name
     claim = runs.claim(run.id)
     runs.renew(claim, Progress(1.5, 4, "layer 20"))
     expect(page.locator("progress")).to_have_attribute("value", "1.5")
     result = {"kernel": "matmul", "device": H100.name, "shape": studies["stale"].shape, "verdict": "slower"}
-    runs.finish(claim, State.DONE, Progress(4, 4), [result])
+    runs.finish(claim, RunState.DONE, Progress(4, 4), [result])
     page.locator("#results").get_by_role("link", name="m=20").click()
     expect(page.locator("h1")).to_contain_text("layer 20")
 
@@ -140,7 +140,7 @@ def test_a_run_is_cancelled_from_the_list(page, results):
     page.goto("/runs")
     page.get_by_role("button", name="Cancel").click()
     expect(page.locator("tbody .badge").first).to_have_text("cancelled")
-    assert Runs(results).get(run_id).state is State.CANCELLED
+    assert results.queue.get(run_id).state is RunState.CANCELLED
 
 
 def test_a_refusal_is_shown_in_the_services_words(page):

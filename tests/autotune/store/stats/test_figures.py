@@ -2,14 +2,12 @@ import pytest
 
 from support.results import BEST, SECOND, THIRD, UPGRADED, key, one_in_each_state, tune, validate
 from support.winners import A100, H100, TODAY
-from tiletune.autotune.store.stats import board, knobs
-from tiletune.autotune.store.stats.failures import failures
-from tiletune.autotune.store.stats.history import history
+from tiletune.autotune.store.stats import knobs, summaries
 from tiletune.autotune.values.records import Status, Trial
 
 
 def effects(store):
-    return knobs.knob_effects(store, board.select(board.Board(store).groups()))
+    return store.stats.knob_effects(summaries.select(store.stats.summaries().groups()))
 
 
 def test_a_value_costs_its_best_latency_over_the_shapes_best(store):
@@ -42,21 +40,21 @@ def test_failures_that_differ_only_in_numbers_have_one_cause(store):
     tune(store, 10), tune(store, 30, device=A100)
     study = tune(store, 20)
     store.record(study, [Trial(THIRD, Status.UNFIT, detail="no such instruction")])
-    found = failures(store, "matmul", H100.name)
+    found = store.stats.failures("matmul", H100.name)
     (unfit,) = found.items
     assert (found.trials, unfit.status, unfit.trials) == (11, "unfit", 3)
     assert [cause.trials for cause in unfit.causes] == [2, 1]
     assert unfit.causes[0].example.endswith("000 bytes of shared memory")
     assert unfit.causes[1].shape_key == key(study)
-    assert failures(store).items[0].trials == 4
-    assert (failures(store, "other").trials, failures(store, "other").items) == (0, [])
+    assert store.stats.failures().items[0].trials == 4
+    assert (store.stats.failures("other").trials, store.stats.failures("other").items) == (0, [])
 
 
 def test_a_history_has_each_environment_the_verdicts_and_what_was_withdrawn(store):
-    found = history(store, key(one_in_each_state(store)["broken"]))
+    found = store.stats.history(key(one_in_each_state(store)["broken"]))
     assert [era.environment for era in found.studies] == [TODAY, UPGRADED]
     assert [[r.latency_us for r in era.readings] for era in found.studies] == [[40], [99]]
     (verdict,) = found.verdicts
     assert (verdict.verdict, verdict.replacement, verdict.environment) == ("broken", SECOND, UPGRADED)
     assert found.withdrawn == [BEST]
-    assert history(store, "absent") is None
+    assert store.stats.history("absent") is None

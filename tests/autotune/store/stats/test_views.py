@@ -10,7 +10,7 @@ MANUAL = (ROOT / "docs" / "dashboard.md").read_text()
 
 
 def query(store, sql):
-    with store.reading() as connection:
+    with store._database.reading() as connection:
         return [tuple(row) for row in connection.exec_driver_sql(sql)]
 
 
@@ -64,7 +64,7 @@ def test_the_manual_lists_every_view_with_exactly_its_columns(store):
         view: named(text).union(*(groups[name] for name in re.findall(r"\*(\w+)\*", text)))
         for view, text in re.findall(r"^\| `(v_\w+)` \|.*\|(.*)\|$", MANUAL, re.M)
     }
-    with store.reading() as connection:
+    with store._database.reading() as connection:
         views = sa.inspect(connection).get_view_names()
         assert listed == {v: set(connection.exec_driver_sql(f"SELECT * FROM {v}").keys()) for v in views}
 

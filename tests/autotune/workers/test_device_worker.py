@@ -1,4 +1,4 @@
-"""Several cards, and several users of one. Copies of a real lane stand for the cards."""
+"""Several cards, and several users of one. Copies of a real worker stand for the cards."""
 
 import copy
 import dataclasses
@@ -11,14 +11,14 @@ import pytest
 
 
 @pytest.fixture
-def cards(rig, monkeypatch):
+def cards(pool, monkeypatch):
     """Two of one model, and one of another."""
-    lanes = [copy.copy(rig.lanes[0]) for _ in range(3)]
-    lanes[2].device = dataclasses.replace(lanes[2].device, name="another model")
-    for lane in lanes:
-        lane.trial = mock.Mock(wraps=lane.trial)
-    monkeypatch.setattr(rig, "lanes", lanes)
-    return lanes
+    workers = [copy.copy(pool.workers[0]) for _ in range(3)]
+    workers[2].device = dataclasses.replace(workers[2].device, name="another model")
+    for worker in workers:
+        worker.trial = mock.Mock(wraps=worker.trial)
+    monkeypatch.setattr(pool, "workers", workers)
+    return workers
 
 
 def test_a_sweep_uses_every_card_and_keeps_their_models_apart(desk, cards):
@@ -36,11 +36,11 @@ def test_a_sweep_uses_every_card_and_keeps_their_models_apart(desk, cards):
 
 
 def test_a_measurement_waits_while_another_holds_the_card(cards, tmp_path):
-    lane = cards[0]
-    lane._card_lock, lane.worker = tmp_path / "card.lock", mock.Mock()
-    with ThreadPoolExecutor(1) as threads, lane._card_lock.open("w") as held:
+    worker = cards[0]
+    worker._card_lock, worker.process = tmp_path / "card.lock", mock.Mock()
+    with ThreadPoolExecutor(1) as threads, worker._card_lock.open("w") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
-        measuring = threads.submit(lane.limits)
+        measuring = threads.submit(worker.limits)
         assert not wait([measuring], timeout=0.3).done
-        lane.worker.call.assert_not_called()
-    assert measuring.result() is lane.worker.call.return_value
+        worker.process.call.assert_not_called()
+    assert measuring.result() is worker.process.call.return_value

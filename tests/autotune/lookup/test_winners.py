@@ -6,7 +6,7 @@ import pytest
 
 from support.winners import A100, H100, SIMULATOR, TODAY, crown, withdraw
 from tiletune.autotune.lookup.index import distance
-from tiletune.autotune.lookup.library import AmbiguousDeviceError, Library
+from tiletune.autotune.lookup.winners import AmbiguousDeviceError, WinnerLookup
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.errors import InputError, UnknownNameError
 from tiletune.autotune.values.fields import Field
@@ -29,7 +29,7 @@ def store(tmp_path):
 
 
 def ask(store, device=None, triton=None, **fields):
-    return Library(store).find("mm", fields, device, triton).answer
+    return WinnerLookup(store).find("mm", fields, device, triton).answer
 
 
 def summary(answer):
@@ -109,11 +109,11 @@ def test_nearest_agrees_with_trying_every_shape(store):
 
     for _ in range(60):
         crown(store, MM, draw(), {"block": rng.choice(MM.space["block"])})
-    library = Library(store)
+    lookup = WinnerLookup(store)
     for shape in (MM.parse(draw()) for _ in range(300)):
-        legal = [e.shape for e in library.evidence() if MM.allows(e.winners[0].trial.config, shape)]
+        legal = [e.shape for e in lookup.evidence() if MM.allows(e.winners[0].trial.config, shape)]
         near = [d for tuned in legal if (d := distance(MM, shape, tuned)) is not None and d <= 3]
-        answer = library.find("mm", shape).answer
+        answer = lookup.find("mm", shape).answer
         assert answer.distance == pytest.approx(min(near), abs=2e-4) if near else answer is None
 
 
@@ -150,13 +150,13 @@ def test_a_withdrawn_winner_goes_at_the_next_refresh_and_does_not_return_from_a_
     crown(store, MM, {"ms": "50,50", "m": 100}, {"block": 16})
     crown(store, MM, {"m": 110}, {"block": 16})
     crown(store, MM, {"m": 200}, {"block": 8})
-    library = Library(store)
-    assert summary(library.find("mm", {"m": 100}).answer) == ("exact", 16, 0)
-    assert not library.refresh()
+    lookup = WinnerLookup(store)
+    assert summary(lookup.find("mm", {"m": 100}).answer) == ("exact", 16, 0)
+    assert not lookup.refresh()
     withdraw(store, study, {"block": 16})
-    assert library.refresh()
-    assert summary(library.find("mm", {"m": 100}).answer) == ("nearest", 8, 1)
-    assert summary(library.find("mm", {"ms": "50,50", "m": 100}).answer) == ("exact", 16, 0)
+    assert lookup.refresh()
+    assert summary(lookup.find("mm", {"m": 100}).answer) == ("nearest", 8, 1)
+    assert summary(lookup.find("mm", {"ms": "50,50", "m": 100}).answer) == ("exact", 16, 0)
 
 
 def test_with_no_device_named_the_only_one_with_records_is_meant(store):
@@ -174,6 +174,6 @@ def test_with_no_device_named_the_only_one_with_records_is_meant(store):
 def test_unknown_names_and_bad_values_are_refused(store):
     crown(store, MM, {"m": 1}, {"block": 8})
     with pytest.raises(UnknownNameError, match="did you mean 'mm'"):
-        Library(store).find("mmm", {"m": 1})
+        WinnerLookup(store).find("mmm", {"m": 1})
     with pytest.raises(InputError, match="m cannot be negative"):
         ask(store, m=-1)

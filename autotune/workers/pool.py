@@ -1,28 +1,28 @@
-"""All of this machine's workers. The process that holds a Rig imports neither torch nor Triton."""
+"""All of this machine's workers. The process that holds a WorkerPool imports neither torch nor Triton."""
 
 import contextlib
 import functools
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import Any, Self
+from typing import Concatenate, Self
 
 from tiletune.autotune.values.errors import InputError, KernelError
 from tiletune.autotune.values.evidence import USUAL_TIMEOUT_S
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Device, Environment, Trial
-from tiletune.autotune.values.work import Loaded, Problem
+from tiletune.autotune.values.work import InputsKey, LoadedKernel, PreparerCalls
 from tiletune.autotune.workers.compilers import Compilers
-from tiletune.autotune.workers.lane import Lane
-from tiletune.autotune.workers.process import ForkServer, WorkerLostError
+from tiletune.autotune.workers.device_worker import DeviceWorker
+from tiletune.autotune.workers.process import ForkServer, P, R, WorkerLostError
 
 _MOST_INTERPRETERS = 4
 _MOST_COMPILERS = 64
 
 
-class Rig:
+class WorkerPool:
     """Returns at once, while torch and Triton are imported in the background."""
 
     def __init__(self, timeout_s: float | None = None) -> None:
@@ -32,9 +32,9 @@ class Rig:
         self._server = ForkServer()
         self._cores = len(os.sched_getaffinity(0))
         self.compilers = Compilers(self._server, min(max(self._cores - 1, 1), _MOST_COMPILERS))
-        self._users: Counter[Lane] = Counter()
+        self._users: Counter[DeviceWorker] = Counter()
         self._lock = threading.Lock()
-        self._loaded: dict[str, Loaded] = {}
+        self._loaded: dict[str, LoadedKernel] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -47,55 +47,62 @@ class Rig:
         self._server.close()
 
     @functools.cached_property
-    def lanes(self) -> list[Lane]:
+    def workers(self) -> list[DeviceWorker]:
         """One for each visible GPU or, with none, a few interpreters."""
         count = self._server.gpus or min(self._cores, _MOST_INTERPRETERS)
         with ThreadPoolExecutor(count) as threads:
-            return list(threads.map(lambda index: Lane(self._server, index), range(count)))
+            return list(threads.map(lambda index: DeviceWorker(self._server, index), range(count)))
 
     @property
     def devices(self) -> list[Device]:
-        return list(dict.fromkeys(lane.device for lane in self.lanes))
+        return list(dict.fromkeys(worker.device for worker in self.workers))
 
     @property
     def environment(self) -> Environment:
-        return self.lanes[0].environment
+        return self.workers[0].environment
 
-    def load(self, target: str) -> Loaded:
+    def load(self, target: str) -> LoadedKernel:
         if target not in self._loaded:
-            self._loaded[target] = self.prepare("describe", target)
+            self._loaded[target] = self.prepare(PreparerCalls.describe, target)
         return self._loaded[target]
 
-    def load_all(self, place: str) -> list[Loaded]:
+    def load_all(self, place: str) -> list[LoadedKernel]:
         """Every kernel that a file or module declares."""
-        return [self.load(target) for target in self.prepare("targets_in", place)]
+        return [self.load(target) for target in self.prepare(PreparerCalls.targets_in, place)]
 
-    def prepare(self, method: str, target: str, *arguments: Any) -> Any:
-        """Calls a method of measure.preparer.Preparer."""
+    def prepare(
+        self,
+        method: Callable[Concatenate[PreparerCalls, str, P], R],
+        target: str,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
         try:
-            return self.compilers.call(method, target, *arguments)
+            return self.compilers.call(method, target, *args, **kwargs)
         except WorkerLostError as lost:
             raise KernelError(f"{target} could not be loaded: {lost}") from None
 
     @contextlib.contextmanager
-    def lane(self, device: Device) -> Iterator[Lane]:
+    def worker(self, device: Device) -> Iterator[DeviceWorker]:
         """The least busy card of that model. Its users take turns, a trial at a time."""
         with self._lock:
-            lane = min((lane for lane in self.lanes if lane.device == device), key=self._users.__getitem__)
-            self._users[lane] += 1
+            worker = min(
+                (worker for worker in self.workers if worker.device == device), key=self._users.__getitem__
+            )
+            self._users[worker] += 1
         try:
-            yield lane
+            yield worker
         finally:
             with self._lock:
-                self._users[lane] -= 1
+                self._users[worker] -= 1
 
     def compiled(
-        self, lane: Lane, problem: Problem, configs: Sequence[Config], timeout_s: float
+        self, worker: DeviceWorker, inputs: InputsKey, configs: Sequence[Config], timeout_s: float
     ) -> Iterator[Config | Trial]:
         """Compiles on all cores. Yields each configuration when it is ready, or the trial of its failure."""
         waiting = {
-            config: [self.compilers.submit(problem.target, job, timeout_s) for job in jobs]
-            for config, jobs in zip(configs, lane.compile_jobs(problem, configs, timeout_s), strict=True)
+            config: [self.compilers.submit(inputs.target, job, timeout_s) for job in jobs]
+            for config, jobs in zip(configs, worker.compile_jobs(inputs, configs, timeout_s), strict=True)
         }
         finished = as_completed({future for futures in waiting.values() for future in futures})
         while waiting:
@@ -109,12 +116,12 @@ class Rig:
                 )
 
     def interrupt(self) -> None:
-        """Calls off whatever the workers are doing. The rig can be used again, and imports kernels afresh."""
+        """Calls off what the workers are doing. The pool can be used again, and imports kernels afresh."""
         self.compilers.cancel()
         self._loaded.clear()
-        lanes = vars(self).get("lanes", ())
-        for lane in lanes:
-            lane.versions.clear()
-        for worker in (*self.compilers.workers, *(lane.worker for lane in lanes)):
+        workers = vars(self).get("workers", ())
+        for worker in workers:
+            worker.versions.clear()
+        for process in (*self.compilers.processes, *(worker.process for worker in workers)):
             with contextlib.suppress(OSError):  # it has just ended by itself
-                worker.abandon()
+                process.abandon()

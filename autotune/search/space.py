@@ -11,7 +11,7 @@ USUAL_TRIALS = 100
 
 
 @dataclass(frozen=True)
-class Problem:
+class SearchSpace:
     """A search over `candidates`; nothing else is ever proposed. No `budget` leaves it to the strategy.
 
     `first` is tried before anything. `priors` are latencies from other shapes or devices, nearest first.
@@ -31,9 +31,9 @@ class Problem:
 class Strategy(ABC):
     """Proposes configurations in batches. All of a batch is observed before the next is asked for."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
-        self.legal = frozenset(problem.candidates)
+    def __init__(self, space: SearchSpace) -> None:
+        self.space = space
+        self.legal = frozenset(space.candidates)
         self.seen: set[Config] = set()
         self.latencies: dict[Config, float | None] = {}
 
@@ -45,9 +45,9 @@ class Strategy(ABC):
 
     def propose(self, count: int) -> list[Config]:
         """At most `count` configurations not seen before. None at all means that the search is over."""
-        if self.problem.budget is not None:
-            count = min(count, self.problem.budget - len(self.seen))
-        batch = self._take(self.problem.first, count)
+        if self.space.budget is not None:
+            count = min(count, self.space.budget - len(self.seen))
+        batch = self._take(self.space.first, count)
         if len(batch) < count:
             batch += self._take(self._choose(count - len(batch)), count - len(batch))
         return batch

@@ -5,17 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tiletune.autotune.runs.order import Order
+from tiletune.autotune.runs.request import RunRequest
 from tiletune.autotune.store import leases, tables
-from tiletune.autotune.store.runs import Progress, QueueFullError, RunConflictError, Runs, State
 from tiletune.autotune.store.store import Store
+from tiletune.autotune.values.errors import QueueFullError, RunConflictError
+from tiletune.autotune.values.runs import Progress, RunState
 
-REQUEST = Order("validate").to_json()
+REQUEST = RunRequest("validate").to_json()
 
 
 @pytest.fixture
 def runs(store):
-    return Runs(store)
+    return store.queue
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def lapse(store):
     """What the passing of time does to the leases of dead processes."""
 
     def lapse_all():
-        with store.writing() as connection:
+        with store._database.writing() as connection:
             for table in (tables.runs, tables.workers):
                 connection.execute(table.update().values(lease_until=0))
 
@@ -36,7 +37,7 @@ def at_once(store):
 
     def each(action):
         with Store.open(store.url) as own:
-            return action(Runs(own))
+            return action(own.queue)
 
     def run_all(action):
         with ThreadPoolExecutor(8) as threads:
@@ -69,14 +70,14 @@ def test_a_dead_workers_run_is_queued_again_and_its_claim_is_void(runs, lapse):
     old = runs.claim(run)
     assert runs.renew(old, Progress(1, 4))
     lapse()
-    assert (runs.get(run).state, runs.get(run).progress.done) == (State.QUEUED, 1)
+    assert (runs.get(run).state, runs.get(run).progress.done) == (RunState.QUEUED, 1)
     new = runs.claim(run)
     assert new.deaths == 1
     assert not runs.renew(old, Progress())
-    runs.finish(old, State.FAILED, Progress(), None)
+    runs.finish(old, RunState.FAILED, Progress(), None)
     runs.release(old, Progress(), None)
-    assert runs.get(run).state is State.RUNNING
-    runs.finish(new, State.DONE, Progress(4, 4), [{"verdict": "same"}])
+    assert runs.get(run).state is RunState.RUNNING
+    runs.finish(new, RunState.DONE, Progress(4, 4), [{"verdict": "same"}])
     assert runs.get(run).results == [{"verdict": "same"}]
 
 
@@ -93,13 +94,13 @@ def test_a_cancel_holds_even_if_the_worker_dies_first(runs, lapse):
     assert runs.get(run).cancelling
     assert not runs.renew(claim, Progress())
     lapse()
-    assert runs.get(run).state is State.CANCELLED
+    assert runs.get(run).state is RunState.CANCELLED
     assert runs.claim(run) is None
 
 
 def test_a_finished_run_cannot_be_cancelled(runs):
     run = runs.submit(REQUEST, None, 1)
-    runs.finish(runs.claim(run), State.DONE, Progress(), [])
+    runs.finish(runs.claim(run), RunState.DONE, Progress(), [])
     with pytest.raises(RunConflictError, match="already ended"):
         runs.cancel(run)
 
@@ -109,19 +110,19 @@ def test_a_commands_run_lives_as_long_as_the_command_and_no_worker_takes_it(stor
     with Store.open(store.url) as command:
         run = command.begin_run("tune", {"kernel": "scale"})
         lapse()
-        while runs.get(run).state is not State.RUNNING:
+        while runs.get(run).state is not RunState.RUNNING:
             time.sleep(0.01)
         with pytest.raises(RunConflictError, match="interrupt the process"):
             runs.cancel(run)
     time.sleep(0.3)  # for a renewal that was under way
     lapse()
-    assert (runs.get(run).state, runs.claim(run)) == (State.FAILED, None)
+    assert (runs.get(run).state, runs.claim(run)) == (RunState.FAILED, None)
     assert "ended without finishing" in runs.get(run).error
-    assert runs.counts()[State.FAILED] == 1
+    assert runs.counts()[RunState.FAILED] == 1
 
 
 def test_a_worker_is_listed_only_while_it_renews_its_lease(runs, lapse):
-    worker = leases.Worker("host:1", ["interpreter"], "3.6.0", ["rope"])
+    worker = leases.WorkerRecord("host:1", ["interpreter"], "3.6.0", ["rope"])
     runs.announce(worker)
     assert runs.workers() == [worker]
     lapse()

@@ -4,24 +4,30 @@ import contextlib
 import threading
 from typing import Self
 
-from tiletune.autotune.store.leases import Worker
-from tiletune.autotune.store.runs import Claim, Progress, Runs
+from tiletune.autotune.store.queue import RunQueue
 from tiletune.autotune.sweep.progress import Cancelled, Observer
 from tiletune.autotune.values.errors import StoreError
-from tiletune.autotune.workers.rig import Rig
+from tiletune.autotune.values.runs import Claim, Progress, WorkerRecord
+from tiletune.autotune.workers.pool import WorkerPool
 
 _BEAT_S = 0.5
 
 
-class Watch(Observer):
+class Heartbeat(Observer):
     """It beats from a thread of its own, so a long compile is never taken for a dead worker."""
 
     def __init__(
-        self, runs: Runs, rig: Rig, worker: Worker, claim: Claim, progress: Progress, stop: threading.Event
+        self,
+        runs: RunQueue,
+        pool: WorkerPool,
+        worker: WorkerRecord,
+        claim: Claim,
+        progress: Progress,
+        stop: threading.Event,
     ) -> None:
         self.progress = progress
         self.called_off = False
-        self._runs, self._rig, self._worker, self._claim, self._stop = runs, rig, worker, claim, stop
+        self._runs, self._pool, self._worker, self._claim, self._stop = runs, pool, worker, claim, stop
         self._earlier = 0
         self._ended = threading.Event()
         self._heart = threading.Thread(target=self._beat, name=f"run {claim.run}", daemon=True)
@@ -52,4 +58,4 @@ class Watch(Observer):
                 self.called_off |= not self._runs.renew(self._claim, self.progress)
             self.called_off |= self._stop.is_set()
             if self.called_off:
-                self._rig.interrupt()
+                self._pool.interrupt()

@@ -1,6 +1,6 @@
 import pytest
 
-from tiletune.autotune.cluster import parcel
+from tiletune.autotune.cluster import source_bundle
 from tiletune.autotune.values.errors import InputError
 
 FILES = {
@@ -21,19 +21,19 @@ def target(tmp_path):
 
 
 def test_a_file_travels_with_what_it_imports_from_its_folder_and_nothing_else(target, tmp_path):
-    copy = parcel.Parcel.of(parcel.Parcel.of(target).unpack(tmp_path / "node"))
+    copy = source_bundle.SourceBundle.of(source_bundle.SourceBundle.of(target).unpack(tmp_path / "node"))
     assert copy.target == f"{tmp_path}/node/my.py:scale"
     assert copy.files == {name: text.encode() for name, text in FILES.items() if name != "unrelated.py"}
 
 
 def test_a_file_in_the_same_place_is_used_only_if_it_is_the_same(target, tmp_path):
-    packed = parcel.Parcel.of(target)
+    packed = source_bundle.SourceBundle.of(target)
     assert packed.is_here()
     (tmp_path / "home" / "shared.py").write_text("BLOCK = 2")
     assert not packed.is_here()
 
 
 def test_too_much_source_is_refused(target, monkeypatch):
-    monkeypatch.setattr(parcel, "MAX_BYTES", 50)
+    monkeypatch.setattr(source_bundle, "MAX_BYTES", 50)
     with pytest.raises(InputError, match="install it on every node"):
-        parcel.Parcel.of(target)
+        source_bundle.SourceBundle.of(target)

@@ -4,13 +4,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self
 
-from tiletune.autotune.store.leases import Worker
 from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.releases import is_release
+from tiletune.autotune.values.runs import WorkerRecord
 
 
 @dataclass(frozen=True)
-class Order:
+class RunRequest:
     """`kernel` is a registered name. A validation with no `shapes` checks every stored winner."""
 
     kind: Literal["tune", "validate"]
@@ -30,7 +30,7 @@ class Order:
         values: dict[str, Any] = {**data, "shapes": tuple(map(Shape, data["shapes"]))}
         return cls(**values)
 
-    def obstacle(self, worker: Worker) -> str | None:
+    def obstacle(self, worker: WorkerRecord) -> str | None:
         """Why `worker` may not take this, if it may not."""
         if self.device and self.device not in worker.devices:
             return f"has the device {' and '.join(worker.devices)}, not {self.device}"
@@ -40,7 +40,7 @@ class Order:
             return f"has not loaded {self.kernel}: pass its file to --load"
         return None
 
-    def reach(self, worker: Worker, tuned: Collection[tuple[str, str]]) -> int:
+    def reach(self, worker: WorkerRecord, tuned: Collection[tuple[str, str]]) -> int:
         """Of the kernels and devices with records, how many this validation could check on `worker`."""
         if self.obstacle(worker):
             return 0

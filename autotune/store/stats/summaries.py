@@ -1,4 +1,4 @@
-"""Every shape's standing, kept in memory: joining ten thousand in SQL is too slow for a page."""
+"""Every shape's winner and state, kept in memory: joining ten thousand in SQL is too slow for a page."""
 
 import functools
 import math
@@ -14,13 +14,13 @@ import sqlalchemy as sa
 
 from tiletune.autotune.store import revisions
 from tiletune.autotune.store import tables as t
+from tiletune.autotune.store.database import Database
 from tiletune.autotune.store.stats import shapes
-from tiletune.autotune.store.stats.shapes import ShapeRow, State
-from tiletune.autotune.store.store import Store
+from tiletune.autotune.store.stats.shapes import ShapeRow, ShapeState
 from tiletune.autotune.values.records import Status
 
 T = TypeVar("T")
-Order = Literal["newest", "latency", "-latency", "gain", "-gain", "torch", "-torch"]
+SortKey = Literal["newest", "latency", "-latency", "gain", "-gain", "torch", "-torch"]
 _COLUMNS = {
     "newest": "measured_at",
     "latency": "latency_us",
@@ -55,7 +55,7 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class Group:
+class KernelShapes:
     """One kernel's shapes on one device, by their keys. A change makes a new group, so none needs a lock."""
 
     shapes: Mapping[str, ShapeRow]
@@ -81,20 +81,20 @@ class Group:
         )
 
 
-class Board:
+class ShapeSummaries:
     """Follows a store by its revision: each call reads what has changed, so no figure is ever behind."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, database: Database) -> None:
+        self._database = database
         self._lock = threading.Lock()
-        self._groups: dict[tuple[str, str], Group] = {}
+        self._groups: dict[tuple[str, str], KernelShapes] = {}
         self._revision = 0
         self._present: set[tuple[Any, ...]] = set()
         self.groups()
 
-    def groups(self, kernel: str | None = None, device: str | None = None) -> list[Group]:
+    def groups(self, kernel: str | None = None, device: str | None = None) -> list[KernelShapes]:
         """By device, then by kernel."""
-        with self._lock, self._store.reading() as connection:
+        with self._lock, self._database.reading() as connection:
             self._catch_up(connection)
             found = sorted(self._groups.items())
         return [group for (place, name), group in found if device in (None, place) and kernel in (None, name)]
@@ -112,13 +112,13 @@ class Board:
         for place, rows in news.items():
             known = self._groups[place].shapes if place in self._groups else {}
             if not rows.items() <= known.items():
-                self._groups[place] = Group({**known, **rows})
+                self._groups[place] = KernelShapes({**known, **rows})
         self._revision, self._present = revision, present
 
 
 def select(
-    groups: Iterable[Group],
-    state: State | None = None,
+    groups: Iterable[KernelShapes],
+    state: ShapeState | None = None,
     fields: Mapping[str, Any] | None = None,
     name: str = "",
 ) -> list[ShapeRow]:
@@ -133,7 +133,7 @@ def select(
     return rows
 
 
-def ordered(rows: Iterable[ShapeRow], order: Order) -> list[ShapeRow]:
+def ordered(rows: Iterable[ShapeRow], order: SortKey) -> list[ShapeRow]:
     """Shapes without the figure come last. Ties go by study, so that every process pages alike."""
     figure = operator.attrgetter(_COLUMNS[order.removeprefix("-")])
     rows = sorted(rows, key=operator.attrgetter("study_id"))

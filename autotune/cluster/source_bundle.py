@@ -12,7 +12,7 @@ MAX_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SourceBundle:
     """`files` is empty for a kernel in a module, which every node must have installed."""
 
     target: str

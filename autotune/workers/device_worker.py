@@ -6,27 +6,34 @@ import fcntl
 import os
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Concatenate
 
 from tiletune.autotune.values.errors import KernelError, TiletuneError
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Device, Environment, Limits, Status, Trial
-from tiletune.autotune.values.work import Outcome, Problem, Race
-from tiletune.autotune.workers.process import SETUP_TIMEOUT_S, ForkServer, Worker, WorkerLostError
+from tiletune.autotune.values.work import InputsKey, MeasurerCalls, Race
+from tiletune.autotune.workers.process import (
+    SETUP_TIMEOUT_S,
+    ForkServer,
+    P,
+    R,
+    WorkerLostError,
+    WorkerProcess,
+)
 
 
-class Lane:
+class DeviceWorker:
     device: Device
     environment: Environment
 
     def __init__(self, server: ForkServer, index: int) -> None:
-        self.worker = Worker(server, index)
+        self.process = WorkerProcess[MeasurerCalls](server, index)
         self.versions: dict[str, str] = {}
         self._lock = threading.Lock()
         try:
-            self.device, self.environment, card = self.worker.call(SETUP_TIMEOUT_S, "identify")
+            self.device, self.environment, card = self.process.call(SETUP_TIMEOUT_S, MeasurerCalls.identify)
         except WorkerLostError as lost:
             raise TiletuneError(f"GPU {index} cannot be used: {lost}") from None
         self._card_lock = Path(tempfile.gettempdir(), f"tiletune-{card}.lock") if card else None
@@ -44,66 +51,75 @@ class Lane:
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
 
-    def _call(self, timeout_s: float, method: str, problem: Problem, *arguments: Any) -> Any:
+    def _call(
+        self,
+        timeout_s: float,
+        method: Callable[Concatenate[MeasurerCalls, InputsKey, P], R],
+        inputs: InputsKey,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
         try:
-            version = self.worker.call(SETUP_TIMEOUT_S, "prepare", problem)
+            version = self.process.call(SETUP_TIMEOUT_S, MeasurerCalls.prepare, inputs)
         except WorkerLostError as lost:
-            raise KernelError(f"`inputs` or `reference` failed for {problem.shape}: {lost}") from None
+            raise KernelError(f"`inputs` or `reference` failed for {inputs.shape}: {lost}") from None
         # A worker that replaces a lost one imports the kernel again, and must not measure other code.
-        if self.versions.setdefault(problem.target, version) != version:
-            raise KernelError(f"{problem.target} was changed during the run: start it again")
-        return self.worker.call(timeout_s, method, problem, *arguments)
+        if self.versions.setdefault(inputs.target, version) != version:
+            raise KernelError(f"{inputs.target} was changed during the run: start it again")
+        return self.process.call(timeout_s, method, inputs, *args, **kwargs)
 
-    def call_signature(self, problem: Problem) -> str | None:
+    def call_signature(self, inputs: InputsKey) -> str | None:
         with self._alone():
-            return self._call(SETUP_TIMEOUT_S, "call_signature", problem)
+            return self._call(SETUP_TIMEOUT_S, MeasurerCalls.call_signature, inputs)
 
     def compile_jobs(
-        self, problem: Problem, configs: Sequence[Config], timeout_s: float
+        self, inputs: InputsKey, configs: Sequence[Config], timeout_s: float
     ) -> list[list[bytes]]:
         if self.device.simulated:
             return [[] for _ in configs]
         with self._alone():
             try:
-                return self._call(timeout_s, "compile_jobs", problem, configs)
+                return self._call(timeout_s, MeasurerCalls.compile_jobs, inputs, configs)
             except WorkerLostError:  # a launcher itself is at fault, and its trial will show which
                 return [[] for _ in configs]
 
     def trial(
-        self, problem: Problem, config: Config, timeout_s: float, best_us: float | None = None
+        self, inputs: InputsKey, config: Config, timeout_s: float, best_us: float | None = None
     ) -> Trial:
         with self._alone():
-            used = self.worker.trials > 0
-            trial = self._attempt(problem, config, timeout_s, best_us)
+            used = self.process.trials > 0
+            trial = self._attempt(inputs, config, timeout_s, best_us)
             if trial.status is Status.CRASHED and used:  # an earlier trial may have damaged the worker
-                trial = self._attempt(problem, config, timeout_s, best_us)
+                trial = self._attempt(inputs, config, timeout_s, best_us)
         return dataclasses.replace(trial, timeout_s=timeout_s)
 
-    def _attempt(self, problem: Problem, config: Config, timeout_s: float, best_us: float | None) -> Trial:
+    def _attempt(self, inputs: InputsKey, config: Config, timeout_s: float, best_us: float | None) -> Trial:
         try:
-            outcome: Outcome = self._call(timeout_s, "trial", problem, config, best_us)
+            outcome = self._call(timeout_s, MeasurerCalls.trial, inputs, config, best_us)
         except WorkerLostError as lost:
             return Trial(config, lost.status, detail=str(lost))
-        self.worker.trials += 1
+        self.process.trials += 1
         if outcome.spoiled:
-            self.worker.stop()
+            self.process.stop()
         return outcome.trial
 
     def race(
         self,
-        problem: Problem,
+        inputs: InputsKey,
         configs: Sequence[Config],
         timeout_s: float,
         peers: bool,
         thorough: bool = False,
     ) -> Race:
         with self._alone():
-            return self._call(max(SETUP_TIMEOUT_S, timeout_s), "race", problem, configs, peers, thorough)
+            return self._call(
+                max(SETUP_TIMEOUT_S, timeout_s), MeasurerCalls.race, inputs, configs, peers, thorough
+            )
 
-    def release(self, problem: Problem) -> None:
+    def release(self, inputs: InputsKey) -> None:
         with self._lock:
-            self.worker.call(SETUP_TIMEOUT_S, "release", problem)
+            self.process.call(SETUP_TIMEOUT_S, MeasurerCalls.release, inputs)
 
     def limits(self) -> Limits | None:
         with self._alone():
-            return self.worker.call(SETUP_TIMEOUT_S, "limits")
+            return self.process.call(SETUP_TIMEOUT_S, MeasurerCalls.limits)

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tiletune.autotune.lookup import shipped
-from tiletune.autotune.lookup.index import Index, KernelWinners
+from tiletune.autotune.lookup.index import EvidenceIndex, KernelWinners
 from tiletune.autotune.lookup.matching import Finding, Freshness, Matcher
-from tiletune.autotune.lookup.query import Call
+from tiletune.autotune.lookup.query import Query
 from tiletune.autotune.values.catalog import builtin_schemas
 from tiletune.autotune.values.errors import InputError, unknown
 from tiletune.autotune.values.evidence import ShapeEvidence
@@ -27,12 +27,12 @@ class AmbiguousDeviceError(InputError):
         self.choices = choices
 
 
-class Library:
+class WinnerLookup:
     """A store's winners in memory, and the shipped ones. Thread-safe. Only `refresh` reads the store."""
 
-    def __init__(self, store: "Store | None" = None, *, index: Index | None = None) -> None:
+    def __init__(self, store: "Store | None" = None, *, index: EvidenceIndex | None = None) -> None:
         self._store = store
-        self._index = index or Index()
+        self._index = index or EvidenceIndex()
         self._ships = shipped.is_wanted()
         self._lock = threading.Lock()
         self._refreshing = threading.Lock()
@@ -49,7 +49,7 @@ class Library:
             if revision == self.revision:
                 return True
             # A revision that went back means that the database was restored or replaced.
-            index, since = (self._index, known) if revision >= known else (Index(), 0)
+            index, since = (self._index, known) if revision >= known else (EvidenceIndex(), 0)
             shapes, kernels, devices = store.evidence(since=since), store.kernels(), store.devices()
             with self._lock:
                 index.update(kernels, devices, shapes)
@@ -105,14 +105,14 @@ class Library:
             now = Freshness(lambda: meant, self._index.environments.get(device), triton or None)
             return self._matcher(schema, device, now).by_shape(shape)
 
-    def find_for_call(self, call: Call, *, exact_only: bool = False) -> Finding:
+    def find_for_call(self, query: Query, *, exact_only: bool = False) -> Finding:
         """For a running kernel, which knows its own schema, version and environment."""
         with self._lock:
-            now = Freshness(call.version, call.environment)
-            matcher = self._matcher(call.schema, call.device, now, exact_only)
-            if call.shape is None:
-                return matcher.by_signature(call.signature or "")
-            return matcher.by_shape(call.shape)
+            now = Freshness(query.version, query.environment)
+            matcher = self._matcher(query.schema, query.device, now, exact_only)
+            if query.shape is None:
+                return matcher.by_signature(query.signature or "")
+            return matcher.by_shape(query.shape)
 
     def evidence(self, kernel: str | None = None, device: str | None = None) -> list[ShapeEvidence]:
         """By kernel, then by device. Never of shipped winners."""

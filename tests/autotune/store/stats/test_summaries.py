@@ -2,20 +2,19 @@ import pytest
 
 from support.results import BEST, MATMUL, SECOND, UPGRADED, begin, key, one_in_each_state, tune, validate
 from support.winners import A100, H100, TODAY
-from tiletune.autotune.lookup.library import Library
-from tiletune.autotune.store.stats import board
-from tiletune.autotune.store.stats.board import Board
+from tiletune.autotune.lookup.winners import WinnerLookup
+from tiletune.autotune.store.stats import summaries
 from tiletune.autotune.values.records import Timing, Validation, Verdict
 
 
 def shapes(of, **filters):
-    return {row.shape_key: row for row in board.select(of.groups(), **filters)}
+    return {row.shape_key: row for row in summaries.select(of.groups(), **filters)}
 
 
 def test_a_summary_counts_states_and_takes_geometric_means(store):
     tune(store, 10, gain=2), tune(store, 20, gain=8), tune(store, 10, gain=100, device=A100)
     begin(store, MATMUL, {"m": 30})
-    (group,) = Board(store).groups("matmul", H100.name)
+    (group,) = store.stats.summaries().groups("matmul", H100.name)
     assert (group.summary.shapes, group.summary.tuned, group.summary.untuned) == (3, 2, 1)
     assert group.summary.gain_over_default == pytest.approx(4)
     assert group.summary.gain_over_torch == pytest.approx(2)
@@ -23,13 +22,13 @@ def test_a_summary_counts_states_and_takes_geometric_means(store):
 
 def test_each_shape_shows_its_state_and_the_winner_that_a_look_up_gives(store):
     studies = one_in_each_state(store)
-    rows, library = shapes(Board(store)), Library(store)
+    rows, lookup = shapes(store.stats.summaries()), WinnerLookup(store)
     for state, study in studies.items():
         row = rows[key(study)]
         assert row.state == ("current" if state == "simulated" else state)
         assert row.simulated is (state == "simulated")
         if state != "untuned":
-            answer = library.find("matmul", study.shape, study.device.name).answer
+            answer = lookup.find("matmul", study.shape, study.device.name).answer
             assert (row.config, row.stale, row.measured_at) == (
                 answer.config,
                 answer.stale,
@@ -39,11 +38,11 @@ def test_each_shape_shows_its_state_and_the_winner_that_a_look_up_gives(store):
 
 
 def test_a_board_follows_every_kind_of_change(store):
-    following = Board(store)
+    following = store.stats.summaries()
     study = begin(store, MATMUL, {"m": 10})
 
     def row():
-        assert shapes(following) == shapes(Board(store))
+        assert shapes(following) == shapes(store.stats.summaries())
         return shapes(following)[key(study)]
 
     assert row().state == "untuned"
@@ -72,18 +71,18 @@ def test_a_board_follows_every_kind_of_change(store):
 def test_going_back_to_an_older_environment_shows_its_winner_again(store):
     study = tune(store, 10)
     validate(store, study, "slower", environment=UPGRADED)
-    assert shapes(Board(store))[key(study)].latency_us == 12.5
+    assert shapes(store.stats.summaries())[key(study)].latency_us == 12.5
     store.note_device(H100, TODAY)
-    assert shapes(Board(store))[key(study)].latency_us == 10
+    assert shapes(store.stats.summaries())[key(study)].latency_us == 10
 
 
 def test_shapes_without_the_figure_come_last_in_either_order(store):
     begin(store, MATMUL, {"m": 5}), tune(store, 20), tune(store, 10)
-    rows = board.select(Board(store).groups())
-    assert [row.shape["m"] for row in board.ordered(rows, "latency")] == [10, 20, 5]
-    assert [row.shape["m"] for row in board.ordered(rows, "-latency")] == [20, 10, 5]
+    rows = summaries.select(store.stats.summaries().groups())
+    assert [row.shape["m"] for row in summaries.ordered(rows, "latency")] == [10, 20, 5]
+    assert [row.shape["m"] for row in summaries.ordered(rows, "-latency")] == [20, 10, 5]
 
 
 def test_an_even_sample_keeps_both_ends():
-    assert board.evenly(range(101), 5) == [0, 25, 50, 75, 100]
-    assert board.evenly(range(3), 5) == [0, 1, 2]
+    assert summaries.evenly(range(101), 5) == [0, 25, 50, 75, 100]
+    assert summaries.evenly(range(3), 5) == [0, 1, 2]
