@@ -35,10 +35,11 @@ def command(
     kernel: OptionalKernel = None,
     fields: Fields = None,
     suite: Suite = None,
-    model: Annotated[str | None, typer.Option(help="A Hugging Face config.json, or its folder.")] = None,
+    model: Annotated[str | None, typer.Option(help="A config.json, its folder or a Hugging Face id.")] = None,
     tokens: Annotated[str, typer.Option(help="Token counts, for --model.")] = _TOKENS,
     tp: Annotated[int, typer.Option(min=1, help="Tensor-parallel size, for --model.")] = 1,
     ep: Annotated[int, typer.Option(min=1, help="Expert-parallel size, for --model.")] = 1,
+    only: Annotated[str | None, typer.Option(metavar="experts", help="Just the experts of --model.")] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the shapes, print them as JSON Lines, and stop.")
     ] = False,
@@ -78,11 +79,11 @@ def command(
             raise InputError(
                 "--model makes its own suite: give it without KERNEL and --suite, and write --tokens as 1,32"
             )
-        if not model and (tokens, tp, ep) != (_TOKENS, 1, 1):
-            raise InputError("--tokens, --tp and --ep go with --model")
+        if not model and (tokens, tp, ep, only) != (_TOKENS, 1, 1, None):
+            raise InputError("--only, --tokens, --tp and --ep go with --model")
         counts = Field("--tokens", "ints", minimum=1).parse(as_typed("--tokens", tokens))
         options = Options(budget, strategy, knob_values(fix), retry_failed=retry_failed)
-        entries = model_suite(model, counts, tp, ep) if model else entries_of(kernel, fields, suite, db)
+        entries = model_suite(model, counts, tp, ep, only) if model else entries_of(kernel, fields, suite, db)
         if dry_run:
             own = [entry for entry in entries if entry.kernel not in builtin_schemas()]
             loaded = {e.kernel: r.kernel.schema for e, r in zip(own, requests_of(pool, own), strict=True)}

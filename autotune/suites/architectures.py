@@ -1,11 +1,11 @@
-"""The GEMMs and the RoPE of each model family, as one device sees them."""
+"""The GEMMs and the RoPE of the model families that we know, as one device sees them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from tiletune.autotune.suites.experts import ExpertLayer, expert_layer
 from tiletune.autotune.suites.model_config import ModelConfig
-from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.fields import Field
 
 
@@ -24,63 +24,104 @@ Operations = Iterator[Operation]
 
 
 def llama(config: ModelConfig) -> Operations:
-    if config.ep > 1:
-        raise InputError(f"--ep {config.ep} splits experts, but model_type llama has none")
     yield from _attention(config, config.flag("attention_bias"))
     yield from _mlp(config, "mlp", config.over_tp("intermediate_size"), config.flag("mlp_bias"))
     yield _head(config)
 
 
+def qwen2(config: ModelConfig) -> Operations:
+    yield from _attention(config, bias=True, output_bias=False)
+    yield from _mlp(config, "mlp", config.over_tp("intermediate_size"))
+    yield _head(config)
+
+
+def qwen3(config: ModelConfig) -> Operations:
+    yield from _attention(config, config.flag("attention_bias"), config.size("head_dim", 128))
+    yield from _mlp(config, "mlp", config.over_tp("intermediate_size"))
+    yield _head(config)
+
+
 def mixtral(config: ModelConfig) -> Operations:
-    count = config.spelling("num_local_experts", "num_experts")
-    yield from _experts(config, count, "intermediate_size")
-    yield _linear("router", config.size(count), config.size("hidden_size"))
+    yield _router(config)
     yield from _attention(config, bias=False)
     yield _head(config)
 
 
 def gpt_oss(config: ModelConfig) -> Operations:
-    count = config.spelling("num_local_experts", "num_experts")
-    yield from _experts(config, count, "intermediate_size", layout="nn", bias=True)
-    yield _linear("router", config.size(count), config.size("hidden_size"), bias=True)
+    yield _router(config, bias=True)
     yield from _attention(config, config.flag("attention_bias", True), config.size("head_dim", 64))
     yield _head(config)
 
 
 def qwen3_moe(config: ModelConfig) -> Operations:
-    count = config.spelling("num_experts", "num_local_experts")
-    layers, step = config.size("num_hidden_layers"), config.size("decoder_sparse_step", 1)
-    listed = config.settings.get("mlp_only_layers")
-    dense = set(Field("mlp_only_layers", "ints").parse(listed) if listed else ())
-    sparse_layers = layers // step - sum(layer < layers and (layer + 1) % step == 0 for layer in dense)
+    sparse_layers = _qwen_sparse_layers(config)
     if sparse_layers:
-        yield from _experts(config, count, "moe_intermediate_size")
-        yield _linear("router", config.size(count), config.size("hidden_size"))
+        yield _router(config)
     yield from _attention(config, config.flag("attention_bias"))
-    if sparse_layers < layers:
+    if sparse_layers < config.size("num_hidden_layers"):
         yield from _mlp(config, "mlp", config.over_tp("intermediate_size"))
     yield _head(config)
 
 
 def deepseek_v3(config: ModelConfig) -> Operations:
-    count = config.spelling("n_routed_experts", "num_local_experts")
-    dense_layers = config.size("first_k_dense_replace", 3, minimum=0)
-    if dense_layers < config.size("num_hidden_layers"):
-        yield from _experts(config, count, "moe_intermediate_size")
-        # This router widens its input and its weights first.
-        yield _linear("router", config.size(count), config.size("hidden_size"), dtype="f32")
+    sparse_layers = _deepseek_sparse_layers(config)
+    if sparse_layers:
+        yield _router(config, dtype="f32")  # it widens its input and its weights first
         if shared := config.size("n_shared_experts", 1, minimum=0):
             yield from _mlp(config, "shared", shared * config.over_tp("moe_intermediate_size"))
     yield from _latent_attention(config)
-    if dense_layers:
+    if sparse_layers < config.size("num_hidden_layers"):
         yield from _mlp(config, "mlp", config.over_tp("intermediate_size"))
     yield _head(config)
 
 
+def _qwen_sparse_layers(config: ModelConfig) -> int:
+    layers, step = config.size("num_hidden_layers"), config.size("decoder_sparse_step", 1)
+    listed = config.settings.get("mlp_only_layers")
+    dense = set(Field("mlp_only_layers", "ints").parse(listed) if listed else ())
+    return layers // step - sum(layer < layers and (layer + 1) % step == 0 for layer in dense)
+
+
+def _deepseek_sparse_layers(config: ModelConfig) -> int:
+    return max(config.size("num_hidden_layers") - config.size("first_k_dense_replace", 3, minimum=0), 0)
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a family's code settles and its files leave unsaid. All of these gate their experts."""
+
+    dense: Callable[[ModelConfig], Operations]
+    expert_width: str | None = None  # the field; None where there are no experts
+    sparse_layers: Callable[[ModelConfig], int] | None = None  # where some layers may be dense
+    expert_layout: str = "nt"
+    expert_bias: bool = False
+
+    def experts(self, config: ModelConfig) -> ExpertLayer | None:
+        if self.expert_width is None or (self.sparse_layers and not self.sparse_layers(config)):
+            return None
+        config.size(self.expert_width)  # no other width may stand in for it
+        return replace(expert_layer(config, gated=True), bias=self.expert_bias)
+
+
 # By `model_type`.
-ARCHITECTURES: dict[str, Callable[[ModelConfig], Operations]] = {
-    family.__name__: family for family in (deepseek_v3, gpt_oss, llama, mixtral, qwen3_moe)
+FAMILIES = {
+    "deepseek_v3": Family(deepseek_v3, "moe_intermediate_size", _deepseek_sparse_layers),
+    "gpt_oss": Family(gpt_oss, "intermediate_size", expert_layout="nn", expert_bias=True),
+    "kimi_k2": Family(deepseek_v3, "moe_intermediate_size", _deepseek_sparse_layers),
+    "llama": Family(llama),
+    "mixtral": Family(mixtral, "intermediate_size"),
+    "qwen2": Family(qwen2),
+    "qwen3": Family(qwen3),
+    "qwen3_moe": Family(qwen3_moe, "moe_intermediate_size", _qwen_sparse_layers),
 }
+
+
+def expert_operations(layer: ExpertLayer, layout: str) -> Operations:
+    """`--ep` divides the groups but not the rows: a call has a row for each choice of each of its tokens."""
+    sides = {"experts_up": (layer.up_width, layer.hidden), "experts_down": (layer.hidden, layer.width)}
+    for name, (n, k) in sides.items():
+        fields = {"groups": layer.experts, "n": n, "k": k, "layout": layout, "bias": layer.bias}
+        yield Operation(name, "grouped_gemm", fields, per_token=layer.top_k)
 
 
 def _linear(name: str, n: int, k: int, bias: bool = False, **more: Any) -> Operation:
@@ -93,7 +134,10 @@ def _rope(q_heads: int, kv_heads: int, head_dim: int, style: str) -> Operation:
 
 
 def _head(config: ModelConfig) -> Operation:
-    return _linear("lm_head", config.over_tp("vocab_size"), config.size("hidden_size"))
+    vocabulary = config.size("vocab_size")
+    if vocabulary % config.tp:  # the servers pad it
+        vocabulary += -vocabulary % 64
+    return _linear("lm_head", config.over_tp("vocab_size", vocabulary), config.size("hidden_size"))
 
 
 def _mlp(config: ModelConfig, name: str, width: int, bias: bool = False) -> Operations:
@@ -102,28 +146,22 @@ def _mlp(config: ModelConfig, name: str, width: int, bias: bool = False) -> Oper
     yield _linear(f"{name}_down", hidden, width, bias)
 
 
-def _experts(
-    config: ModelConfig, count: str, width: str, layout: str = "nt", bias: bool = False
+def _router(config: ModelConfig, bias: bool = False, **more: Any) -> Operation:
+    experts = expert_layer(config, gated=True).total_experts
+    return _linear("router", experts, config.size("hidden_size"), bias, **more)
+
+
+def _attention(
+    config: ModelConfig, bias: bool, head_dim: int | None = None, output_bias: bool = True
 ) -> Operations:
-    """`--ep` divides the groups but not the rows: a call has a row for each choice of each of its tokens."""
-    hidden, inner, top_k = (
-        config.size("hidden_size"),
-        config.over_tp(width),
-        config.size("num_experts_per_tok"),
-    )
-    for name, n, k in (("experts_up", 2 * inner, hidden), ("experts_down", hidden, inner)):
-        fields = {"groups": config.over_ep(count), "n": n, "k": k, "layout": layout, "bias": bias}
-        yield Operation(name, "grouped_gemm", fields, per_token=top_k)
-
-
-def _attention(config: ModelConfig, bias: bool, head_dim: int | None = None) -> Operations:
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     head_dim = head_dim or config.size("head_dim", hidden // heads)
-    q_heads = config.over_tp("num_attention_heads")
-    kv_heads = config.over_tp("num_key_value_heads", config.size("num_key_value_heads", heads))
+    q_heads, kv_heads = config.over_tp("num_attention_heads"), config.size("num_key_value_heads", heads)
+    # With more devices than key-value heads, each device holds a copy of one.
+    kv_heads = 1 if config.tp % kv_heads == 0 else config.over_tp("num_key_value_heads", kv_heads)
     yield _linear("q_proj", q_heads * head_dim, hidden, bias)
     yield _linear("kv_proj", kv_heads * head_dim, hidden, bias)
-    yield _linear("o_proj", hidden, q_heads * head_dim, bias)
+    yield _linear("o_proj", hidden, q_heads * head_dim, bias and output_bias)
     yield _rope(q_heads, kv_heads, head_dim, "half")
 
 

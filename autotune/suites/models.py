@@ -1,11 +1,14 @@
 """The suite that a model's `config.json` implies."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from tiletune.autotune.suites.architectures import ARCHITECTURES, Operation
+from tiletune.autotune.suites.architectures import FAMILIES, Operation, expert_operations
 from tiletune.autotune.suites.entry import Entry, blaming
+from tiletune.autotune.suites.experts import expert_layer, has_experts
 from tiletune.autotune.suites.model_config import ModelConfig
+from tiletune.autotune.suites.quantization import quantization_of
 from tiletune.autotune.values.catalog import builtin_schemas
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.fields import Field
@@ -13,43 +16,70 @@ from tiletune.autotune.values.mappings import Shape
 
 DEFAULT_TOKENS = (1, 32, 512)
 MAX_TOKEN_COUNTS = 256
+_log = logging.getLogger("tiletune")
 
 
 def model_suite(
-    path: str | Path, tokens: Sequence[int] | str | None = None, tp: int = 1, ep: int = 1
+    model: str | Path,
+    tokens: Sequence[int] | str | None = None,
+    tp: int = 1,
+    ep: int = 1,
+    only: str | None = None,
 ) -> list[Entry]:
-    """Each distinct shape once. `path` is the file or its folder; `tokens` may be text, such as "1,32"."""
+    """Each distinct shape once. `model` is a path or an id; `tokens` may be text, such as "1,32"."""
     counts = Field("--tokens", "ints", minimum=1).parse(DEFAULT_TOKENS if tokens is None else tokens)
     if len(counts) > MAX_TOKEN_COUNTS:
         raise InputError(f"--tokens has {len(counts)} counts; the limit is {MAX_TOKEN_COUNTS}")
-    config = ModelConfig.load(
-        Path(path), Field("--tp", minimum=1).parse(tp), Field("--ep", minimum=1).parse(ep)
-    )
-    with blaming(str(config.path)):
-        operations, dtype = _operations(config), _dtype(config)
+    if only is not None:
+        Field("--only", "str", choices=("experts",)).parse(only)
+    config = ModelConfig.load(model, tp, ep)
+    with blaming(config.source):
+        dtype, quantization = config.dtype(), quantization_of(config)
+        operations = _operations(config, only_experts=only is not None)
     entries: dict[tuple[str, Shape], Entry] = {}
     for operation in operations:
         for count in counts:
-            entry = _entry(operation, count, dtype, config.path)
+            entry = _entry(operation, count, dtype, config.source)
             entries.setdefault((entry.kernel, entry.shape(builtin_schemas()[entry.kernel])), entry)
+    if quantization:
+        _log.warning(
+            "%s is quantised as %s, which the built-in kernels do not run: these are its shapes in %s",
+            config.source,
+            quantization,
+            dtype,
+        )
     return list(entries.values())
 
 
-def _operations(config: ModelConfig) -> list[Operation]:
-    family = config.settings.get("model_type")
-    if not isinstance(family, str) or family not in ARCHITECTURES:
-        found = "is missing" if family is None else f"{str(family)[:80]!r} is an unknown architecture"
-        raise InputError(f"model_type {found} (known: {', '.join(ARCHITECTURES)})")
-    return list(ARCHITECTURES[family](config))
+def _operations(config: ModelConfig, only_experts: bool) -> list[Operation]:
+    model_type = config.settings.get("model_type")
+    family = FAMILIES.get(model_type) if isinstance(model_type, str) else None
+    known = f"(known: {', '.join(FAMILIES)})"
+    if family is None:
+        found = "is missing" if model_type is None else f"{str(model_type)[:80]!r} is an unknown architecture"
+        if not has_experts(config):
+            raise InputError(f"model_type {found} {known}, and the file describes no experts")
+        experts = list(expert_operations(expert_layer(config), "nt"))
+        if not only_experts:
+            _log.warning(
+                "%s: only the routed experts are listed. Attention, RoPE, the router, shared experts, dense "
+                "layers and the head are left out, since model_type %s %s",
+                config.source,
+                found,
+                known,
+            )
+        return experts
+    layer = family.experts(config)
+    if layer is None and only_experts:
+        raise InputError(f"--only experts leaves nothing: this {model_type} model has none")
+    if layer is None and config.ep > 1:
+        raise InputError(f"--ep {config.ep} splits experts, but this {model_type} model has none")
+    experts = list(expert_operations(layer, family.expert_layout)) if layer else []
+    return experts if only_experts else [*experts, *family.dense(config)]
 
 
-def _dtype(config: ModelConfig) -> str:
-    name = config.spelling("dtype", "torch_dtype")
-    return Field(name, "dtype", choices=("bf16", "f16", "f32")).parse(config.settings.get(name) or "bf16")
-
-
-def _entry(operation: Operation, tokens: int, dtype: str, file: Path) -> Entry:
+def _entry(operation: Operation, tokens: int, dtype: str, source: str) -> Entry:
     name = f"{operation.name}_t{tokens}"
     fields = {operation.count_field: tokens * operation.per_token, **operation.fields}
     fields.setdefault("dtype", dtype)
-    return Entry(operation.kernel, fields, name, f"{file}, {name}")
+    return Entry(operation.kernel, fields, name, f"{source}, {name}")
