@@ -48,7 +48,6 @@ def launch_rope(
     if tokens * heads * pairs == 0:
         return
     head_blocks, pair_block = -(-heads // block_heads), block_pairs(width)
-    blended = bool(turning.per_pair or turning.per_radian)
     with on_device(q.device):
         rope_kernel[-(-tokens // block_tokens) * head_blocks, -(-pairs // pair_block)](
             _strided(q),
@@ -61,10 +60,10 @@ def launch_rope(
             offset,
             _strided(cos_sin),
             0 if cos_sin is None else len(cos_sin),
-            *_rates(turning, pairs, blended),
+            *_rates(turning, pairs),
             turning.amplitude,
             ALIGNED=_is_aligned(q) and (k is None or _is_aligned(k)),
-            BLENDED=blended,
+            BLENDED=bool(turning.per_pair or turning.per_radian),
             INTERLEAVED=style == "interleaved",
             PAIRS=pairs,
             PAIR_BITS=(pairs - 1).bit_length(),
@@ -86,8 +85,8 @@ def _is_aligned(heads: torch.Tensor) -> bool:
     return (heads.data_ptr() | (heads.stride(0) | heads.stride(1)) * heads.itemsize) % 16 == 0
 
 
-def _rates(turning: Frequencies, pairs: int, blended: bool) -> tuple[float, ...]:
-    """The kernel's `first` to `per_rate`. With no blend, the factor slows every pair alike."""
-    first = 1 / (math.pi if blended else math.pi * turning.factor)
+def _rates(turning: Frequencies, pairs: int) -> tuple[float, ...]:
+    """The kernel's `first` to `per_rate`."""
+    first = 1 / (math.pi * turning.divisor)
     ratio = turning.base ** (-1 / pairs)
     return first, ratio, 1 / turning.factor, turning.kept, turning.per_pair, turning.per_radian * math.pi

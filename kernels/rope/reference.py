@@ -13,7 +13,7 @@ def cos_sin_table(positions: torch.Tensor, turning: Frequencies, rotary_dim: int
     pair = torch.arange(rotary_dim // 2, dtype=torch.float64, device=positions.device)
     plain = turning.base ** (-2 * pair / rotary_dim)
     share = (turning.kept + turning.per_pair * pair + turning.per_radian * plain).clamp(0, 1)
-    angles = positions[:, None] * torch.lerp(plain / turning.factor, plain, share)
+    angles = positions[:, None] * torch.lerp(plain / turning.factor, plain, share) / turning.divisor
     return turning.amplitude * torch.cat([angles.cos(), angles.sin()], dim=1)
 
 

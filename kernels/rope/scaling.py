@@ -14,8 +14,8 @@ DEFAULT_BASE = 10_000.0
 class Frequencies(NamedTuple):
     """Pair i turns by f = base^(−2i/rotary_dim) radians a position, or by f / factor, or by a blend of them.
 
-    The share that f keeps in the blend is `kept + per_pair·i + per_radian·f`, clamped to 0…1. The result is
-    multiplied by `amplitude`.
+    The share that f keeps in the blend is `kept + per_pair·i + per_radian·f`, clamped to 0…1. Every rate is
+    then divided by `divisor`, and the result is multiplied by `amplitude`.
     """
 
     base: float
@@ -24,6 +24,7 @@ class Frequencies(NamedTuple):
     per_pair: float = 0.0
     per_radian: float = 0.0
     amplitude: float = 1.0
+    divisor: float = 1.0
 
 
 def check_scaling(scaling: Any) -> Scaling:
@@ -33,7 +34,7 @@ def check_scaling(scaling: Any) -> Scaling:
 
 
 def partial_width(scaling: Scaling, head_dim: int) -> int | None:
-    if scaling.get("partial_rotary_factor") is None:
+    if scaling.get("partial_rotary_factor") is None or _kind(scaling) == "proportional":
         return None
     return int(head_dim * _number(scaling, "partial_rotary_factor"))
 
@@ -43,12 +44,16 @@ def frequencies(base: float | None, scaling: Scaling, rotary_dim: int) -> Freque
     theta = _number(scaling, "rope_theta", given)
     if base is not None and theta != given:
         raise InputError(f"base is {base}, but scaling has rope_theta {theta}")
-    kind = scaling.get("rope_type") or scaling.get("type")
+    kind = _kind(scaling)
     if kind is None and any(value is not None and name not in _TYPELESS for name, value in scaling.items()):
         raise InputError(f"scaling has no rope_type; its keys are {', '.join(map(str, scaling))}")
     if kind not in (None, *_TYPES):
         raise InputError(f"scaling has rope_type {kind!r}; it must be one of {', '.join(_TYPES)}")
     return _TYPES[kind or "default"](theta, scaling, rotary_dim)
+
+
+def _kind(scaling: Scaling) -> Any:
+    return scaling.get("rope_type") or scaling.get("type")
 
 
 def _number(scaling: Scaling, name: str, default: float | None = None) -> float:
@@ -57,6 +62,15 @@ def _number(scaling: Scaling, name: str, default: float | None = None) -> float:
     if default is None:
         raise InputError(f"scaling needs {name}")
     return default
+
+
+def _proportional(base: float, scaling: Scaling, rotary_dim: int) -> Frequencies:
+    """Pairs and rates are those of the whole head, but only the first pairs turn: a step to a rate of 0."""
+    proportion = _number(scaling, "partial_rotary_factor", 1)
+    if proportion > 1:
+        raise InputError(f"scaling has partial_rotary_factor {proportion}; it must be at most 1")
+    turning = proportion * rotary_dim // 2
+    return Frequencies(base, math.inf, kept=turning, per_pair=-1.0, divisor=_number(scaling, "factor", 1))
 
 
 def _llama3(base: float, scaling: Scaling, rotary_dim: int) -> Frequencies:
@@ -97,7 +111,8 @@ def _yarn_amplitude(scaling: Scaling, factor: float) -> float:
 _TYPELESS = ("rope_theta", "partial_rotary_factor")
 _TYPES: dict[str, Callable[[float, Scaling, int], Frequencies]] = {
     "default": lambda base, scaling, rotary_dim: Frequencies(base),
-    "linear": lambda base, scaling, rotary_dim: Frequencies(base, _number(scaling, "factor")),
+    "linear": lambda base, scaling, rotary_dim: Frequencies(base, divisor=_number(scaling, "factor")),
     "llama3": _llama3,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

@@ -23,6 +23,7 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+GEMMA4 = {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25}
 SCALINGS = {
     "default": {"rope_type": "default", "rope_theta": 1e6},
     "linear": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0},
@@ -35,6 +36,9 @@ SCALINGS = {
     "yarn mscale": {**YARN, "mscale": 0.707, "mscale_all_dim": 1.0},
     "yarn mscale alone": {**YARN, "mscale": 0.707},
     "yarn partial": {**YARN, "partial_rotary_factor": 0.5},
+    "proportional": {"rope_type": "proportional", "rope_theta": 1e6},
+    "proportional, a quarter": GEMMA4,
+    "proportional, slowed": {**GEMMA4, "partial_rotary_factor": 0.3, "factor": 8.0},
 }
 
 
@@ -91,6 +95,27 @@ def test_gpt_oss_stays_within_1e_5_of_f64_far_into_the_context(device, rope, pos
     )
     rope(q, offset=position, scaling=GPT_OSS, style="interleaved")
     assert (q.cpu().view(2, 32, 2) - torch.view_as_real(expected)).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("rope", [tiletune.rope_, rope_reference], ids=["kernel", "reference"])
+@pytest.mark.parametrize("layer_type", ["full_attention", "sliding_attention"])
+def test_gemma_4s_layers_turn_as_in_its_own_code(device, rope, layer_type):
+    gemma = pytest.importorskip("transformers.models.gemma4.modeling_gemma4")
+    config, positions = gemma.Gemma4TextConfig(), torch.tensor([0, 1, 7, 40])
+    cos, sin = gemma.Gemma4TextRotaryEmbedding(config)(torch.zeros(1), positions[None], layer_type)
+    q = random_floats((4, 2, cos.shape[2]), "cpu")
+    expected = gemma.apply_rotary_pos_emb(q, cos[0], sin[0], unsqueeze_dim=1)
+    q = q.to(device)
+    rope(q, positions=positions.to(device), scaling=config.rope_parameters[layer_type], style="half")
+    torch.testing.assert_close(q.cpu(), expected, rtol=0, atol=3e-5)
+
+
+def test_pairs_outside_the_proportion_stay_as_they_are_at_any_position(device):
+    before = random_floats((1, 1, 64), device)
+    after = tiletune.rope_(before.clone(), offset=1_000_000, scaling=GEMMA4, style="half")[0]
+    assert (after == before).flatten().tolist() == ([False] * 8 + [True] * 24) * 2
+    with pytest.raises(ValueError, match=r"partial_rotary_factor .* must be at most 1"):
+        tiletune.rope_(before, scaling={**GEMMA4, "partial_rotary_factor": 1.5}, style="half")
 
 
 def test_an_older_rope_scaling_takes_its_base_from_the_argument(device):
