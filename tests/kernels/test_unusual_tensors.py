@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed._functional_collectives import AsyncCollectiveTensor, all_reduce
 from torch.distributed.tensor import DeviceMesh, DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore  # which also registers the back end
 from torch.utils.flop_counter import FlopCounterMode
 
 import tiletune
@@ -89,7 +90,7 @@ def compiled(call, device):
 
 @pytest.fixture(scope="module")
 def mesh(device):
-    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     yield DeviceMesh(device.type, [0])
     dist.destroy_process_group()
 
