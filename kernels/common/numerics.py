@@ -1,4 +1,4 @@
-"""Conversions to and from f32 that are right in the interpreter too, and plain casts on a GPU."""
+"""Conversions and masks that are right in an unrepaired interpreter too, and plain on a GPU."""
 
 import triton
 import triton.language as tl
@@ -27,3 +27,9 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     else:
         rounded = x.to(dtype)
     return rounded
+
+
+@triton.jit
+def only_if(scalar: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`scalar & mask`. The interpreter would give that the type of the scalars that were compared."""
+    return tl.where(scalar, mask, False) if INTERPRETING else mask & scalar

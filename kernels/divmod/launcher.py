@@ -5,7 +5,7 @@ import torch
 from tiletune.kernels.common.checks import check_tensor
 from tiletune.kernels.common.division import divider
 from tiletune.kernels.common.elementwise import check_blocking, grid, walk
-from tiletune.kernels.common.launching import on_device
+from tiletune.kernels.common.launching import FP_FUSION, on_device
 from tiletune.kernels.divmod.device import divmod_kernel
 
 WORDS = (torch.uint32, torch.int32)
@@ -22,6 +22,15 @@ def launch_divmod(
         eviction = "evict_first" if evict_first else ""
         with on_device(x.device):
             divmod_kernel[grid(n, block)](
-                x, quotients, remainders, walk(x, quotients), by, n, block, eviction, num_warps=num_warps
+                x,
+                quotients,
+                remainders,
+                walk(x, quotients),
+                by,
+                n,
+                block,
+                eviction,
+                num_warps=num_warps,
+                **FP_FUSION,
             )
     return quotients, remainders

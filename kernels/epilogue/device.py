@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tiletune.kernels.common.numerics import widen
+from tiletune.kernels.common.numerics import only_if, widen
 
 
 @triton.jit
@@ -53,9 +53,7 @@ def epilogue(
     """`source` is a block of pointers under `mask`, not read where beta is 0. It and `bias` may be None."""
     x = acc * alpha
     if source is not None:
-        # The interpreter cannot broadcast a comparison of float scalars, so its bits are compared.
-        wanted = beta.to(tl.int32, bitcast=True) << 1 != 0
-        x += beta * widen(tl.load(source, mask=mask & wanted, other=0.0))
+        x += beta * widen(tl.load(source, mask=only_if(beta != 0, mask), other=0.0))
     if bias is not None:
         x += bias
     return activate(x, ACTIVATION)

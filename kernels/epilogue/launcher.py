@@ -4,7 +4,7 @@ import torch
 
 from tiletune.kernels.common.checks import FLOATS, check_tensor
 from tiletune.kernels.common.elementwise import check_blocking, grid, vector_length, walk
-from tiletune.kernels.common.launching import on_device
+from tiletune.kernels.common.launching import FP_FUSION, on_device
 from tiletune.kernels.epilogue.arguments import (
     Factor,
     activation_name,
@@ -49,6 +49,7 @@ def launch_linear_combination(
                 VECTOR=vector_length(out, acc, acc if source is None else source),
                 EVICTION="evict_first" if evict_first else "",
                 num_warps=num_warps,
+                **FP_FUSION,
             )
     return out
 

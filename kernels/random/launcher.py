@@ -6,7 +6,7 @@ import torch
 
 from tiletune.kernels.common.checks import FLOATS, check_tensor, check_writable
 from tiletune.kernels.common.elementwise import check_blocking, vector_length, walk, walk_strides
-from tiletune.kernels.common.launching import mark_written, on_device
+from tiletune.kernels.common.launching import FP_FUSION, mark_written, on_device
 from tiletune.kernels.common.scalars import whole_number
 from tiletune.kernels.random.arguments import MAX_WORD, as_signed, choose_key, scale_and_centre
 from tiletune.kernels.random.device import fill_kernel, fill_strided_kernel
@@ -39,8 +39,12 @@ def launch_fill(
     grid = (min(-(-n // block), max_programs, MAX_PROGRAMS),)
     with on_device(out.device):
         if out.is_contiguous():
-            fill_kernel[grid](*shared, block, vector_length(out), grid[0] * block < n, num_warps=num_warps)
+            fill_kernel[grid](
+                *shared, block, vector_length(out), grid[0] * block < n, num_warps=num_warps, **FP_FUSION
+            )
         else:
             counters = walk_strides([math.prod(out.shape[dim + 1 :]) for dim in range(out.ndim)], out)
-            fill_strided_kernel[grid](*shared, walk(out, out), counters, block, num_warps=num_warps)
+            fill_strided_kernel[grid](
+                *shared, walk(out, out), counters, block, num_warps=num_warps, **FP_FUSION
+            )
     mark_written(out)

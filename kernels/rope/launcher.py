@@ -5,7 +5,7 @@ import math
 import torch
 
 from tiletune.kernels.common.division import divider
-from tiletune.kernels.common.launching import mark_written, on_device
+from tiletune.kernels.common.launching import FP_FUSION, mark_written, on_device
 from tiletune.kernels.rope.arguments import (
     check_apart,
     check_heads,
@@ -71,6 +71,7 @@ def launch_rope(
             BLOCK_HEADS=block_heads,
             BLOCK_PAIRS=pair_block,
             num_warps=num_warps,
+            **FP_FUSION,
         )
     mark_written(q)
     if k is not None:
