@@ -8,11 +8,13 @@ from torch import Tensor
 
 from tiletune.kernels.common.operators import encode_config, fronts, needs_operator
 from tiletune.kernels.epilogue.arguments import Factor
-from tiletune.kernels.gemm import eager, operators
-from tiletune.kernels.gemm.arguments import Call, check_call, split_list
+from tiletune.kernels.gemm import operators
+from tiletune.kernels.gemm.arguments import check_problem, split_list
+from tiletune.kernels.gemm.launch import cache
+from tiletune.kernels.gemm.problem import Problem
 from tiletune.kernels.gemm.tunable import GEMM, GROUPED_GEMM, GROUPED_GEMM_LIST
 
-Knobs = Mapping[str, Any] | None
+GivenKnobs = Mapping[str, Any] | None
 Tensors = Sequence[Tensor]
 
 
@@ -29,15 +31,15 @@ def grouped_gemm(
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
-    config: Knobs = None,
+    config: GivenKnobs = None,
 ) -> Tensor:
     """Multiplies rows offs[g-1] to offs[g] of `a` [M,K] by `b[g]` [K,N], for every group in one launch.
 
     `offs` is int32 [G], on the device. Rows past the last offset come back as zeros. `bias` is [G,N].
     """
-    call = Call(a, b, offs, bias, source, alpha, beta, activation, out_dtype, out)
-    run = _run_operator if needs_operator(a, b, offs, bias, source, alpha, beta, out) else eager.run
-    return run(call, True, config)
+    problem = Problem(a, b, offs, bias, source, alpha, beta, activation, out_dtype, out)
+    run = _run_operator if needs_operator(a, b, offs, bias, source, alpha, beta, out) else cache.run
+    return run(problem, True, config)
 
 
 @fronts(GEMM)
@@ -52,12 +54,12 @@ def gemm(
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
-    config: Knobs = None,
+    config: GivenKnobs = None,
 ) -> Tensor:
     """Multiplies `a` [M,K] by `b` [K,N]. `bias` is [N]."""
-    call = Call(a, b, None, bias, source, alpha, beta, activation, out_dtype, out)
-    run = _run_operator if needs_operator(a, b, bias, source, alpha, beta, out) else eager.run
-    return run(call, False, config)
+    problem = Problem(a, b, None, bias, source, alpha, beta, activation, out_dtype, out)
+    run = _run_operator if needs_operator(a, b, bias, source, alpha, beta, out) else cache.run
+    return run(problem, False, config)
 
 
 @fronts(GROUPED_GEMM_LIST)
@@ -72,42 +74,43 @@ def grouped_gemm_list(
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensors | None = None,
-    config: Knobs = None,
+    config: GivenKnobs = None,
 ) -> list[Tensor]:
     """Multiplies each `a_list[i]` by `b_list[i]`, each of its own M, N and K, in one launch."""
     options = {"bias": bias, "source": source, "activation": activation, "out_dtype": out_dtype, "out": out}
     is_list = isinstance(a_list, list | tuple)
     if is_list and a_list and not needs_operator(a_list, b_list, bias, source, alpha, beta, out):
-        return eager.run_list(a_list, b_list, config, alpha=alpha, beta=beta, **options)
-    calls = split_list(a_list, b_list, alpha=alpha, beta=beta, **options)
-    outs = [_output(call) for call in calls]
-    if calls:
-        in_place = source is not None and all(call.source is call.out for call in calls)
+        return cache.run_list(a_list, b_list, config, alpha=alpha, beta=beta, **options)
+    problems = split_list(a_list, b_list, alpha=alpha, beta=beta, **options)
+    outs = [problem.output() for problem in problems]
+    if problems:
+        in_place = source is not None and all(problem.source is problem.out for problem in problems)
         sources = [] if in_place else list(source or [])
-        rest = _plain_arguments(calls[0], config)
+        rest = _plain_arguments(problems[0], config)
         operators.grouped_gemm_list(
             outs, list(a_list), list(b_list), list(bias or []), sources, in_place, *rest
         )
     return outs
 
 
-def _output(call: Call) -> Tensor:
-    if call.out is not None:
-        return call.out
-    return call.a.new_empty((call.a.shape[0], call.b.shape[-1]), dtype=call.result_dtype)
+def _plain_arguments(problem: Problem, config: GivenKnobs) -> tuple[Any, ...]:
+    tensors = [f if isinstance(f, Tensor) else None for f in (problem.alpha, problem.beta)]
+    numbers = [0.0 if isinstance(f, Tensor) else float(f) for f in (problem.alpha, problem.beta)]
+    return *tensors, *numbers, problem.activation, encode_config(config)
 
 
-def _plain_arguments(call: Call, config: Knobs) -> tuple[Any, ...]:
-    tensors = [f if isinstance(f, Tensor) else None for f in (call.alpha, call.beta)]
-    numbers = [0.0 if isinstance(f, Tensor) else float(f) for f in (call.alpha, call.beta)]
-    return *tensors, *numbers, call.activation, encode_config(config)
-
-
-def _run_operator(call: Call, grouped: bool, config: Knobs) -> Tensor:
-    check_call(call, grouped)
-    out, in_place = _output(call), call.source is not None and call.source is call.out
-    source = None if in_place else call.source
+def _run_operator(problem: Problem, grouped: bool, config: GivenKnobs) -> Tensor:
+    check_problem(problem, grouped)
+    out, in_place = problem.output(), problem.source is not None and problem.source is problem.out
+    source = None if in_place else problem.source
     operators.gemm(
-        out, call.a, call.b, call.offs, call.bias, source, in_place, *_plain_arguments(call, config)
+        out,
+        problem.a,
+        problem.b,
+        problem.offs,
+        problem.bias,
+        source,
+        in_place,
+        *_plain_arguments(problem, config),
     )
     return out

@@ -1,7 +1,7 @@
 """A GEMM call's arguments: their checks, and the shape that they make."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -9,92 +9,57 @@ from tiletune.autotune.values.errors import InputError
 from tiletune.kernels.common.checks import FLOATS, check_tensor, check_writable
 from tiletune.kernels.common.overlap import access, check_all_apart, check_pair_apart
 from tiletune.kernels.epilogue.arguments import (
-    Factor,
     activation_name,
     check_beta,
     check_factor,
-    output_dtype,
 )
+from tiletune.kernels.gemm.launch.upload import upload
+from tiletune.kernels.gemm.problem import Problem
 from tiletune.kernels.gemm.schema import MAX_GROUPS, MAX_SIDE
-from tiletune.kernels.gemm.upload import upload
 
 Tensor = torch.Tensor
 
 
-class Call(NamedTuple):
-    """One grouped GEMM or, with no `offs`, a dense one. `tf32=None` follows torch's setting."""
-
-    a: Tensor
-    b: Tensor
-    offs: Tensor | None = None
-    bias: Tensor | None = None
-    source: Tensor | None = None
-    alpha: Factor = 1.0
-    beta: Factor = 0.0
-    activation: str | None = None
-    out_dtype: torch.dtype | None = None
-    out: Tensor | None = None
-    tf32: bool | None = None
-
-    @property
-    def groups(self) -> int:
-        return 1 if self.offs is None else self.b.shape[0]
-
-    @property
-    def result_dtype(self) -> torch.dtype:
-        return output_dtype(self.out_dtype, self.out, self.a.dtype)
-
-    @property
-    def uses_tf32(self) -> bool:
-        if self.a.dtype != torch.float32:
-            return False
-        return torch.backends.cuda.matmul.fp32_precision == "tf32" if self.tf32 is None else self.tf32
-
-    @property
-    def read_source(self) -> Tensor | None:
-        return self.source if isinstance(self.beta, Tensor) or self.beta != 0 else None
-
-
-def check_call(call: Call, grouped: bool, index: int | None = None, factors: int = 1) -> None:
-    """`index` is the call's place in a list of `factors` calls."""
+def check_problem(problem: Problem, grouped: bool, index: int | None = None, factors: int = 1) -> None:
+    """`index` is the problem's place in a list of `factors` problems."""
     at = "" if index is None else f"[{index}]"
     a_name, b_name = ("a", "b") if index is None else (f"a_list{at}", f"b_list{at}")
-    check_tensor(a_name, call.a, FLOATS, (None, None))
-    (m, k), device = call.a.shape, call.a.device
-    check_tensor(b_name, call.b, (call.a.dtype,), (None, k, None) if grouped else (k, None), device)
-    *groups, _, n = call.b.shape
+    check_tensor(a_name, problem.a, FLOATS, (None, None))
+    (m, k), device = problem.a.shape, problem.a.device
+    check_tensor(b_name, problem.b, (problem.a.dtype,), (None, k, None) if grouped else (k, None), device)
+    *groups, _, n = problem.b.shape
     if max(m, n, k) > MAX_SIDE:
         raise InputError(f"{a_name} and {b_name} are {m}×{k} and {k}×{n}; no side may pass {MAX_SIDE}")
     if grouped:
         if not 1 <= groups[0] <= MAX_GROUPS:
             raise InputError(f"b has {groups[0]} groups; it must have 1 to {MAX_GROUPS}")
-        check_tensor("offs", call.offs, (torch.int32,), (groups[0],), device)
-    if call.bias is not None:
-        check_tensor(f"bias{at}", call.bias, FLOATS, (*groups, n), device)
-    if call.source is not None:
-        check_tensor(f"source{at}", call.source, FLOATS, (m, n), device)
-    check_factor("alpha", call.alpha, groups[0] if grouped else factors, device)
-    check_factor("beta", call.beta, groups[0] if grouped else factors, device)
-    check_beta(call.beta, call.source)
-    activation_name(call.activation)
-    dtype = call.result_dtype
-    if call.out is not None:
-        check_tensor(f"out{at}", call.out, (dtype,), (m, n), device)
-        check_writable(f"out{at}", call.out)
+        check_tensor("offs", problem.offs, (torch.int32,), (groups[0],), device)
+    if problem.bias is not None:
+        check_tensor(f"bias{at}", problem.bias, FLOATS, (*groups, n), device)
+    if problem.source is not None:
+        check_tensor(f"source{at}", problem.source, FLOATS, (m, n), device)
+    check_factor("alpha", problem.alpha, groups[0] if grouped else factors, device)
+    check_factor("beta", problem.beta, groups[0] if grouped else factors, device)
+    check_beta(problem.beta, problem.source)
+    activation_name(problem.activation)
+    dtype = problem.result_dtype
+    if problem.out is not None:
+        check_tensor(f"out{at}", problem.out, (dtype,), (m, n), device)
+        check_writable(f"out{at}", problem.out)
 
 
-def check_apart(call: Call) -> None:
+def check_apart(problem: Problem) -> None:
     """`out` may be `source`, but a program must not write what another has yet to read."""
-    a, b, offs, bias, source, alpha, beta, _, _, out, _ = call
-    if out is None:
+    if (out := problem.out) is None:
         return
-    check_pair_apart("out", out, "a", a)
-    check_pair_apart("out", out, "b", b)
+    offs, bias, source, alpha, beta = problem.offs, problem.bias, problem.source, problem.alpha, problem.beta
+    check_pair_apart("out", out, "a", problem.a)
+    check_pair_apart("out", out, "b", problem.b)
     if offs is not None:
         check_pair_apart("out", out, "offs", offs)
     if bias is not None:
         check_pair_apart("out", out, "bias", bias)
-    if source is not None and not _is_same_view(source, out) and call.read_source is not None:
+    if source is not None and not _is_same_view(source, out) and problem.read_source is not None:
         check_pair_apart("out", out, "source", source)
     # isinstance(x, Tensor) is slow to say no.
     if type(alpha) is not float and isinstance(alpha, Tensor):
@@ -126,11 +91,11 @@ def _is_same_view(source: Tensor, out: Tensor) -> bool:
     )
 
 
-def common_fields(calls: Sequence[Call]) -> dict[str, Any]:
+def common_fields(problems: Sequence[Problem]) -> dict[str, Any]:
     """The shape fields other than sizes. A lone row or column has no say in the layout."""
-    a = next((call.a for call in calls if min(call.a.shape) > 1), calls[0].a)
-    b = next((call.b for call in calls if min(call.b.shape[-2:]) > 1), calls[0].b)
-    first = calls[0]
+    a = next((problem.a for problem in problems if min(problem.a.shape) > 1), problems[0].a)
+    b = next((problem.b for problem in problems if min(problem.b.shape[-2:]) > 1), problems[0].b)
+    first = problems[0]
     return {
         "dtype": first.a.dtype,
         "layout": "".join("t" if x.stride(-2) < x.stride(-1) else "n" for x in (a, b)),
@@ -140,6 +105,11 @@ def common_fields(calls: Sequence[Call]) -> dict[str, Any]:
         "source": first.source is not None,
         "out_dtype": first.result_dtype,
     }
+
+
+def part_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A launcher's keywords: those of the problem, and the knobs."""
+    return {name: options.pop(name) for name in Problem._fields if name in options}, options
 
 
 def _as_one_factor(name: str, items: Sequence[Any], count: int, device: torch.device) -> Tensor:
@@ -153,8 +123,8 @@ def _as_one_factor(name: str, items: Sequence[Any], count: int, device: torch.de
     return torch.stack([tensor.reshape(()).float() for tensor in tensors])
 
 
-def split_list(a_list: Any, b_list: Any, **epilogue: Any) -> list[Call]:
-    """The checked calls of a list. alpha and beta stay whole, as the kernel indexes them."""
+def split_list(a_list: Any, b_list: Any, **epilogue: Any) -> list[Problem]:
+    """The checked problems of a list. alpha and beta stay whole, as the kernel indexes them."""
     lists = {"a": a_list, "b": b_list}
     lists |= {name: epilogue.pop(name, None) for name in ("bias", "source", "out")}
     for name, items in lists.items():
@@ -176,9 +146,9 @@ def split_list(a_list: Any, b_list: Any, **epilogue: Any) -> list[Call]:
         if a_list and isinstance(epilogue.get(name), list | tuple):
             epilogue[name] = _as_one_factor(name, epilogue[name], len(a_list), a_list[0].device)
     given = {name: items for name, items in lists.items() if items is not None}
-    calls = [
-        Call(**dict(zip(given, row, strict=True)), **epilogue) for row in zip(*given.values(), strict=True)
+    problems = [
+        Problem(**dict(zip(given, row, strict=True)), **epilogue) for row in zip(*given.values(), strict=True)
     ]
-    for i, call in enumerate(calls):
-        check_call(call, grouped=False, index=i, factors=len(calls))
-    return calls
+    for i, problem in enumerate(problems):
+        check_problem(problem, grouped=False, index=i, factors=len(problems))
+    return problems

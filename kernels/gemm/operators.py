@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tiletune.kernels.common.operators import decode_config, writing_operator
-from tiletune.kernels.gemm import eager
-from tiletune.kernels.gemm.arguments import Call
+from tiletune.kernels.gemm.launch import cache
+from tiletune.kernels.gemm.problem import Problem
 
 
 @writing_operator("tiletune::gemm", "out")
@@ -30,8 +30,10 @@ def gemm(
 ) -> None:
     """Grouped where there is `offs`. An operator's arguments may not alias, hence `source_is_out`."""
     factors = alpha if alpha_tensor is None else alpha_tensor, beta if beta_tensor is None else beta_tensor
-    call = Call(a, b, offs, bias, out if source_is_out else source, *factors, activation, out.dtype, out)
-    eager.run(call, offs is not None, decode_config(config))
+    problem = Problem(
+        a, b, offs, bias, out if source_is_out else source, *factors, activation, out.dtype, out
+    )
+    cache.run(problem, offs is not None, decode_config(config))
 
 
 @writing_operator("tiletune::grouped_gemm_list", "out")
@@ -50,7 +52,7 @@ def grouped_gemm_list(
     config: str | None,
 ) -> None:
     """An empty `bias` or `source` is none."""
-    eager.run_list(
+    cache.run_list(
         a,
         b,
         decode_config(config),

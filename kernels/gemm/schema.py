@@ -3,21 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tiletune.autotune.values.dtypes import itemsize
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.fields import MAX_LIST, Field
-from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.schema import Schema
 from tiletune.kernels.epilogue.fields import ACTIVATION, DTYPE, OUT_DTYPE, SOURCE, with_out_dtype
+from tiletune.kernels.gemm.schedules import SCHEDULES, is_legal
 
 MAX_SIDE = 2**31 - 2**16  # rows and columns are counted in 32 bits, with room for a last tile
 MAX_GROUPS = MAX_LIST
-MAX_SPLIT = 64
-MOST_ROWWISE_COLUMNS = 8
-
-SPECIALISED = ("specialised", "dealt", "lockstep")  # the schedules of the warp-specialised kernel
-SPECIALISED_TILES = ((128, 64), (128, 128), (128, 256), (256, 64), (256, 128))
-SCHEDULES = ("tiled", "persistent", *SPECIALISED, "rowwise")
 
 LIST_SPACE: dict[str, tuple[Any, ...]] = {
     "block_m": (16, 32, 64, 128, 256),
@@ -40,7 +33,7 @@ _ONLY_ROWWISE = {
 SPACE: dict[str, tuple[Any, ...]] = {
     **{knob: (*values, *_ONLY_ROWWISE.get(knob, ())) for knob, values in LIST_SPACE.items()},
     "tma": (False, True),
-    "schedule": SCHEDULES,
+    "schedule": tuple(SCHEDULES),
 }
 
 _COMMON = (
@@ -56,32 +49,6 @@ _COMMON = (
 
 def _side(name: str, **more: Any) -> Field:
     return Field(name, maximum=MAX_SIDE, **more)
-
-
-def _can_specialise(config: Config, dtype: str) -> bool:
-    """Two warpgroups hold half of the tile each, in registers, and store it in two pieces or more."""
-    fits = (config["block_m"], config["block_n"]) in SPECIALISED_TILES and config["num_stages"] >= 2
-    splits = config["split_k"] == 1 or config["schedule"] != "specialised"
-    return fits and splits and dtype != "f32" and config["tma"] and not config["swap"]
-
-
-def most_rowwise_rows(shape: Shape) -> int:
-    return shape.get("groups", 1) + 1
-
-
-def suits_rowwise(shape: Shape) -> bool:
-    """That kernel reads the weights again for each row, 16 bytes at a time."""
-    return shape["m"] <= most_rowwise_rows(shape) and shape["k"] * itemsize(shape["dtype"]) % 16 == 0
-
-
-def is_legal(config: Config, shape: Shape) -> bool:
-    if config["schedule"] == "rowwise":
-        plain = config["split_k"] == 1 and not config["swap"] and not config["tma"]
-        fits = config["block_m"] == 1 and config["block_n"] <= MOST_ROWWISE_COLUMNS
-        return plain and fits and suits_rowwise(shape)
-    if config["schedule"] in SPECIALISED:
-        return _can_specialise(config, shape["dtype"])
-    return config["block_m"] != 1
 
 
 def _canonical(

@@ -10,7 +10,7 @@ import torch
 import tiletune
 from support.gemm import assert_equal, integers
 from tiletune.autotune.values.mappings import Config
-from tiletune.kernels.gemm.schema import SCHEDULES
+from tiletune.kernels.gemm.schedules import SCHEDULES
 from tiletune.kernels.rope.schema import ROPE
 from tiletune.kernels.rope.tiles import check_tile
 
@@ -122,7 +122,7 @@ def legal_gemm_configs(chance, schema, shape, schedule):
     space = dict(schema.space)
     if schedule:
         space["schedule"] = [schedule]
-    if schedule == "rowwise":  # its tiles lie outside the space
+    if schedule == "rowwise":  # or few draws would be legal
         space |= {"block_m": [1], "block_n": [1, 2, 4, 8], "block_k": [16, 128, 1024], "split_k": [1]}
     for _ in range(10_000):
         config = Config({knob: chance.choice(values) for knob, values in space.items()})

@@ -59,7 +59,7 @@ def test_a_version_is_the_same_in_the_interpreter_and_after_any_calls(fresh):
 def test_an_edit_on_the_way_of_a_served_call_changes_the_version(fresh, tmp_path):
     copy = shutil.copytree(Path(tiletune.__file__).parent, tmp_path / "tiletune")
     for file, old, new in [
-        ("gemm/eager.py", "x.shape, x.stride(),", "x.shape,"),
+        ("gemm/launch/cache.py", "x.shape, x.stride(),", "x.shape,"),
         ("rope/api.py", "return q, k", "return k, q"),
     ]:
         path = copy / "kernels" / file

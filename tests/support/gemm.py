@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from tiletune.kernels.gemm import reference
+from tiletune.kernels.gemm.tuning import reference
 
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
 LAYOUTS = ["nn", "nt", "tn", "tt"]

@@ -5,15 +5,25 @@ first slice, starts at the beginning of K. The programs fetch that part of A and
 wait. It needs sm_90 or later, and dense tensors.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import num_threads
 
-from tiletune.kernels.gemm.device.tiles import divide
+from tiletune.kernels.gemm.device.schedule import divide
 
 LINE_BYTES = tl.constexpr(128)
 # A bulk prefetch would be shorter to write, but the tile's own TMA loads queue behind it.
 _LINE = tl.constexpr("prefetch.global.L2 [$1]; mov.u32 $0, 0;")
+
+
+class Prefetch(NamedTuple):
+    """A compile-time choice. Triton gives no address for a descriptor, so each goes by its name in PTX."""
+
+    operands: bool = False
+    a_descriptor: str = ""
+    b_descriptor: str = ""
 
 
 @triton.jit
@@ -42,7 +52,7 @@ def prefetch_start(
 
 @triton.jit
 def prefetch_descriptor(PARAMETER: tl.constexpr) -> None:
-    """Triton gives no address for a descriptor, so it goes by its kernel parameter's name in PTX."""
-    address: tl.constexpr = ".reg .b64 at; mov.b64 at, " + PARAMETER + "; cvta.param.u64 at, at;"
-    code: tl.constexpr = "{ " + address + " prefetch.tensormap [at]; mov.u32 $0, 0; }"
-    tl.inline_asm_elementwise(code, "=r", [], tl.int32, False, 1)
+    if PARAMETER != "":
+        address: tl.constexpr = ".reg .b64 at; mov.b64 at, " + PARAMETER + "; cvta.param.u64 at, at;"
+        code: tl.constexpr = "{ " + address + " prefetch.tensormap [at]; mov.u32 $0, 0; }"
+        tl.inline_asm_elementwise(code, "=r", [], tl.int32, False, 1)

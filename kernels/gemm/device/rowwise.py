@@ -9,9 +9,18 @@ import triton
 import triton.language as tl
 
 from tiletune.kernels.common.numerics import widen
-from tiletune.kernels.gemm.device.tile import finish, no_group, within
-from tiletune.kernels.gemm.device.tiles import block_of, matrix, multiple, weights_of
-from tiletune.kernels.gemm.device.variant import UNSPECIALISED, Variant
+from tiletune.kernels.gemm.device.matrices import block_of, matrix, multiple, weights_of
+from tiletune.kernels.gemm.device.store import finish, no_group, within
+from tiletune.kernels.gemm.device.types import (
+    UNSPECIALISED,
+    Factor,
+    Matrix,
+    Operand,
+    Output,
+    Product,
+    Tile,
+    Variant,
+)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED, do_not_specialize_on_alignment=("offs", "alpha", "beta"))
@@ -44,23 +53,27 @@ def rowwise_kernel(
     beta_0: tl.tensor,
     V: Variant,
 ) -> None:
-    results = (
+    output = Output(
         matrix(out, out_0, out_1, V.out_unit, V.out_align),
+        n,
         matrix(source, source_0, source_1, V.out_unit, V.out_align),
         matrix(bias, bias_0, bias_1, V.out_unit, V.out_align),
-        (alpha, alpha_0),
-        (beta, beta_0),
+        Factor(alpha, alpha_0),
+        Factor(beta, beta_0),
     )
     row = tl.program_id(0)
     column = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * V.block_n
     rows, columns = row + tl.arange(0, 1), column + tl.arange(0, V.block_n)
     group = _group_of(row, offs, offs_0, groups, V) if V.groups > 0 else row * 0
     if group < groups:
-        left, right = matrix(a, a_0, a_1, V.a_unit, V.a_align), weights_of((b, b_0, b_1, b_2), group, V)
-        finish(_multiply(left, right, rows, columns, n, k, V), results, (group, row, column, m), n, V)
+        left = Operand(matrix(a, a_0, a_1, V.a_unit, V.a_align), None)
+        right = Operand(weights_of(group, Matrix(b, b_1, b_2), b_0, V), None)
+        finish(
+            _multiply(Product(left, right, n, k), rows, columns, V), output, Tile(group, row, column, m), V
+        )
     else:
         value = no_group(group > groups, out.dtype.element_ty)
-        tl.store(block_of(results[0], rows, columns), value, mask=within(rows, columns, m, n, V))
+        tl.store(block_of(output.matrix, rows, columns), value, mask=within(rows, columns, m, n, V))
 
 
 @triton.jit
@@ -77,19 +90,20 @@ def _group_of(row: tl.tensor, offs: tl.tensor, stride: tl.tensor, groups: tl.ten
 
 
 @triton.jit
-def _multiply(
-    a: tl.tuple, b: tl.tuple, rows: tl.tensor, columns: tl.tensor, n: tl.tensor, k: tl.tensor, V: Variant
-) -> tl.tensor:
+def _multiply(product: Product, rows: tl.tensor, columns: tl.tensor, V: Variant) -> tl.tensor:
     """Each thread sums the 16 bytes that it loads at a time. Threads meet only after the loop."""
-    vector: tl.constexpr = 128 // a[0].dtype.element_ty.primitive_bitwidth
+    a, b, n, k = product.a.matrix, product.b.matrix, product.n, product.k
+    vector: tl.constexpr = 128 // a.pointer.dtype.element_ty.primitive_bitwidth
     a_k = multiple(k, V.a_align) if V.a_unit == 1 else k
     b_k = multiple(k, V.b_align) if V.b_unit == 0 else k
     depth = tl.arange(0, V.block_k)
-    left, right = block_of(a, rows, depth), block_of((b[0], b[2], b[1]), columns, depth)
+    left = block_of(a, rows, depth)
+    right = block_of(Matrix(b.pointer, b.column_stride, b.row_stride), columns, depth)
     acc = tl.zeros((V.block_n, V.block_k // vector), tl.float32)
     for at in range(0, k, V.block_k):
         mask = (columns < n)[:, None] & (depth < b_k - at)[None, :]
-        weights = tl.load(right + tl.cast(at, tl.int64) * b[1], mask=mask, other=0.0)
-        values = tl.load(left + tl.cast(at, tl.int64) * a[2], mask=(depth < a_k - at)[None, :], other=0.0)
+        weights = tl.load(right + tl.cast(at, tl.int64) * b.row_stride, mask=mask, other=0.0)
+        places = left + tl.cast(at, tl.int64) * a.column_stride
+        values = tl.load(places, mask=(depth < a_k - at)[None, :], other=0.0)
         acc += tl.sum((widen(weights) * widen(values)).reshape(V.block_n, V.block_k // vector, vector), 2)
     return tl.sum(acc, 1)[None, :]

@@ -11,11 +11,26 @@ departure of each that has a piece to wait for.
 import triton
 import triton.language as tl
 
-from tiletune.kernels.common.numerics import INTERPRETING
-from tiletune.kernels.gemm.device.variant import Variant
+from tiletune.kernels.common.numerics import INTERPRETING, only_if
+from tiletune.kernels.gemm.device.store import finish
+from tiletune.kernels.gemm.device.types import Output, Slice, Tile, Variant
 
 _GAVE_UP = tl.constexpr(1 << 8)
 _POLLS = tl.constexpr(32)  # about 0.4 µs each
+
+
+@triton.jit
+def finish_slice(acc: tl.tensor, output: Output, tile: Tile, split: Slice, V: Variant) -> None:
+    partials = split.scratch.partials + split.tile.to(tl.int64) * split.parts * (V.block_m * V.block_n)
+    rows, columns = tl.arange(0, V.block_m)[:, None], tl.arange(0, V.block_n)[None, :]
+    own = partials + ((split.part * V.block_m + rows) * V.block_n + columns)
+    tl.store(own, acc, mask=rows < tile.end - tile.row)
+    first, step = meet(split.scratch.counters + split.tile, split.part, split.parts, V)
+    height: tl.constexpr = V.block_m // V.pieces
+    for piece in range(first, V.pieces, step):
+        down = piece * height + tl.arange(0, height)[:, None]
+        total = _add_up(partials + (down * V.block_n + columns), down < tile.end - tile.row, split.parts, V)
+        finish(total, output, Tile(tile.group, tile.row + piece * height, tile.column, tile.end), V)
 
 
 @triton.jit
@@ -44,12 +59,12 @@ def meet(counter: tl.tensor, part: tl.tensor, parts: tl.tensor, V: Variant) -> t
 
 
 @triton.jit
-def add_up(partials: tl.tensor, inside: tl.tensor, parts: tl.tensor, V: Variant) -> tl.tensor:
+def _add_up(partials: tl.tensor, inside: tl.tensor, parts: tl.tensor, V: Variant) -> tl.tensor:
     """`partials` points to a piece of the first slice."""
     in_flight: tl.constexpr = min(max(16384 // partials.numel, 1), 2 * V.pieces)
     total = tl.zeros(partials.shape, tl.float32)
     for first in range(0, parts, in_flight):
         for i in tl.static_range(in_flight):
             places = partials + (first + i) * (V.block_m * V.block_n)
-            total += tl.load(places, mask=inside & (first + i < parts), other=0.0, cache_modifier=".cg")
+            total += tl.load(places, mask=only_if(first + i < parts, inside), other=0.0, cache_modifier=".cg")
     return total

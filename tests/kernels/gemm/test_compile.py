@@ -32,6 +32,16 @@ def prefetching_calls():
     tiletune.grouped_gemm(a, b[..., :56], offs, config=PATHS["tma"])
 
 
+def growing_calls():
+    b = torch.empty(128, 1536, 2048, dtype=torch.bfloat16).mT  # Qwen3's first expert GEMM, at top-8
+    for tokens in (*range(1, 101), *range(128, 12_928, 128)):
+        tiletune.grouped_gemm(b.new_empty(8 * tokens, 2048), b, torch.empty(128, dtype=torch.int32))
+
+
+def test_two_hundred_token_counts_share_seven_compiles():
+    assert len({launch.hash for launch in cross_compile(growing_calls, ["sm_90"])["sm_90"]}) <= 7
+
+
 def test_defaults_compile_and_fit_on_every_target():
     for arch, launches in cross_compile(default_calls).items():
         names = [launch.name.removesuffix("_kernel") for launch in launches]

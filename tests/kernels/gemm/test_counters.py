@@ -10,8 +10,9 @@ import torch
 import tiletune
 from support.gemm import PATHS, assert_equal, expected, integers, operands
 from tiletune.autotune.declare.runtime import INTERPRETING
-from tiletune.kernels.gemm import counters, reference
 from tiletune.kernels.gemm.device import slices
+from tiletune.kernels.gemm.launch import counters
+from tiletune.kernels.gemm.tuning import reference
 
 GLUON = ["specialised", "dealt-split", "lockstep", "lockstep-split"]
 COUNTING = ["split", "persistent-split", *(pytest.param(path, marks=pytest.mark.gpu) for path in GLUON)]

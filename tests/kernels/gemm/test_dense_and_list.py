@@ -3,7 +3,7 @@ import torch
 
 import tiletune
 from support.gemm import EVERY_PATH, LAYOUTS, assert_equal, integers
-from tiletune.kernels.gemm import reference
+from tiletune.kernels.gemm.tuning import reference
 
 SIDES = [(70, 24, 136), (0, 8, 8), (3, 200, 40), (33, 64, 0), (130, 72, 264)]
 

@@ -5,7 +5,8 @@ import tiletune
 from support.gemm import DTYPES, EVERY_PATH, LAYOUTS, PATHS, assert_equal, expected, integers, operands
 from tiletune.autotune.declare.runtime import describe
 from tiletune.autotune.measure.case import Case
-from tiletune.kernels.gemm import dispatch
+from tiletune.kernels.common import launching
+from tiletune.kernels.gemm.launch import portable, variants
 from tiletune.kernels.gemm.tunable import GROUPED_GEMM
 
 SPLITS = [1, 2, 3, 4, 5, 8]
@@ -146,7 +147,8 @@ def test_awkward_offsets_past_the_end_are_clamped(device, config):
 
 @pytest.mark.parametrize("split", [1, 2])
 def test_awkward_one_wave_with_any_number_of_idle_programs(device, monkeypatch, split):
-    monkeypatch.setattr(dispatch, "multiprocessors", lambda _: 132)
+    for module in (portable, variants):
+        monkeypatch.setattr(module, "multiprocessors", lambda _: 132)
     config = PATHS["swapped"] | {"split_k": split}
     for ms in ([17, 17, 1, 14], [16, 16, 16, 1], [0, 49, 0, 0], [0, 0, 5, 0], [0, 0, 0, 0]):
         a, b, offs = operands(ms, 136, 88, device, spare_rows=49 - sum(ms))
@@ -232,3 +234,11 @@ def test_beyond_int32(device, path, ms, n, k):
     out = tiletune.grouped_gemm(a, b, offs, config=PATHS[path])
     for group, rows in ((0, slice(ms[0] - 3, ms[0])), (-1, slice(-ms[-1], None))):
         assert_equal(out[rows], (a[rows].double() @ b[group].double()).to(a.dtype))
+
+
+@pytest.mark.parametrize("path", ["split", "specialised"])
+def test_a_triton_release_that_was_not_tested_gives_the_same_result(device, monkeypatch, path):
+    a, b, offs = operands([70, 0, 9], 64, 128, device)
+    monkeypatch.setattr(launching, "is_tested_triton", lambda _: False)
+    for _ in range(2):
+        assert_equal(GROUPED_GEMM(a, b, offs, config=PATHS[path]), expected(a, b, offs))

@@ -7,7 +7,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import tiletune
 from support.gemm import PATHS, assert_equal, expected, integers, operands
-from tiletune.kernels.gemm import operators, reference
+from tiletune.kernels.gemm import operators
+from tiletune.kernels.gemm.tuning import reference
 
 
 def layer(a, b, offs, bias, residual):
@@ -95,7 +96,7 @@ def test_a_tangent_is_never_lost_even_after_the_same_call_without_one(device):
         (lambda a, b, offs: {"config": {"schedule": "rowwise"}}, "rowwise needs at most 3 rows"),
         (
             lambda a, b, offs: {"config": {"schedule": "dealt", "tma": False}},
-            "dealt needs 16-bit operands, tma",
+            "dealt needs tma to be true, not false",
         ),
         (lambda a, b, offs: {"config": {"schedule": "wavy"}}, "schedule must be one of tiled, persistent"),
         (lambda a, b, offs: {"config": [1]}, "config must be a mapping"),

@@ -5,8 +5,8 @@ import pytest
 from support.winners import H100
 from tiletune.autotune.measure.preparer import Preparer
 from tiletune.autotune.suites.read import read_suite
-from tiletune.kernels.gemm import choices, model
 from tiletune.kernels.gemm.schema import DENSE, GROUPED
+from tiletune.kernels.gemm.tuning import choices, model
 
 
 @pytest.mark.parametrize("schedule", ["tiled", "persistent", "specialised"])

@@ -4,8 +4,9 @@ import torch
 import tiletune
 from support.gemm import DTYPES, LAYOUTS, assert_equal, expected, integers, operands
 from tiletune.autotune.measure.case import Case
-from tiletune.kernels.gemm import dispatch, model, reference
+from tiletune.kernels.gemm.launch import rowwise
 from tiletune.kernels.gemm.tunable import GROUPED_GEMM
+from tiletune.kernels.gemm.tuning import model, reference
 
 ROWWISE = {"schedule": "rowwise", "block_n": 8, "block_k": 256}
 
@@ -48,7 +49,7 @@ def test_awkward_offsets_past_the_end_are_clamped(device):
 def test_awkward_dense_with_more_columns_than_a_side_of_the_grid(device, monkeypatch, k):
     n = 8 * 65_536 + 8 if device.type == "cuda" else 40
     if device.type != "cuda":
-        monkeypatch.setattr(dispatch, "_MOST_GRID_SIDE", 3)
+        monkeypatch.setattr(rowwise, "_MOST_GRID_SIDE", 3)
     a, b = integers(2, k, device=device), integers(k, n, device=device, transposed=True)
     bias = integers(n, device=device)
     assert_equal(tiletune.gemm(a, b, bias=bias, config=ROWWISE), reference.gemm(a, b, bias=bias))

@@ -10,7 +10,8 @@ from support.cross_compile import TARGETS, cross_compile
 from support.winners import H100
 from tiletune.autotune.exchange.winners_file import load_winners
 from tiletune.autotune.suites.read import read_suite
-from tiletune.kernels.gemm.schema import GROUPED, SPECIALISED
+from tiletune.kernels.gemm.schedules import SPECIALISED
+from tiletune.kernels.gemm.schema import GROUPED
 
 
 def shipped():

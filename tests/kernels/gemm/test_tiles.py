@@ -9,7 +9,7 @@ import triton.language as tl
 
 from tiletune.autotune.declare.runtime import INTERPRETING
 from tiletune.kernels.gemm.device import prefetch
-from tiletune.kernels.gemm.device.tiles import locate, read_groups
+from tiletune.kernels.gemm.device.schedule import locate, read_groups
 
 pytestmark = pytest.mark.skipif(not INTERPRETING, reason="looks inside the interpreter")
 
@@ -17,8 +17,8 @@ pytestmark = pytest.mark.skipif(not INTERPRETING, reason="looks inside the inter
 @triton.jit
 def heights_kernel(offs, heights, m, V: tl.constexpr):
     table = read_groups(offs, 1, tl.arange(0, 32), 2, m, V)
-    _, row, _, end = locate((tl.program_id(0), tl.program_id(1)), table, m, 1, 8, V)
-    tl.store(heights + tl.program_id(0), tl.minimum(end - row, V.block_m))
+    tile = locate(tl.program_id(0), table, m, 1, 8, V)
+    tl.store(heights + tl.program_id(0), tl.minimum(tile.end - tile.row, V.block_m))
 
 
 @pytest.mark.parametrize(

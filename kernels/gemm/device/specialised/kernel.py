@@ -11,12 +11,12 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from tiletune.kernels.gemm.device.specialised import rings
-from tiletune.kernels.gemm.device.specialised.loader import load
+from tiletune.kernels.gemm.device.specialised.loader import Tiles, load
+from tiletune.kernels.gemm.device.specialised.rings import Stages
 from tiletune.kernels.gemm.device.specialised.warpgroup import aligned, indices, multiply
-from tiletune.kernels.gemm.device.tile import fill_rest
-from tiletune.kernels.gemm.device.variant import UNSPECIALISED, Variant
+from tiletune.kernels.gemm.device.store import fill_rest
+from tiletune.kernels.gemm.device.types import UNSPECIALISED, Factor, Matrix, Output, Scratch, Variant
 
-STAGING_BYTES = 8192  # four such buffers fit beside four stages of a 128×256×64 tile
 _ROWS_OF_16_BYTES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
@@ -56,36 +56,28 @@ def specialised_kernel(
     beta_0: gl.tensor,
     V: Variant,
 ) -> None:
-    results = (
-        (out, out_0, out_1),
-        (source, source_0, source_1),
-        (bias, bias_0, bias_1),
-        (alpha, alpha_0),
-        (beta, beta_0),
+    output = Output(
+        Matrix(out, out_0, out_1),
+        n,
+        Matrix(source, source_0, source_1),
+        Matrix(bias, bias_0, bias_1),
+        Factor(alpha, alpha_0),
+        Factor(beta, beta_0),
     )
-    scratch = partials, counters
+    scratch = Scratch(partials, counters)
+    work = Tiles(offs, offs_0, groups, m, n, k, row_tiles, band, split_k, counters)
     a_ring = _buffers(a_tma, 2 * V.stages)
     b_ring = _buffers(b_tma, V.stages)
     upper = _buffers(out_tma, 2)
     lower = _buffers(out_tma, 2)
     full, free = rings.barriers(V.stages)
-    stages, board = (a_ring, b_ring, full, free), rings.new_board()
+    stages, board = Stages(a_ring, b_ring, full, free), rings.new_board()
     hopper.fence_async_shared()
     (offsets_fall,) = gl.warp_specialize(
         [
-            (multiply, (out_tma, stages, board, upper, results, scratch, n, 0, V)),
-            (multiply, (out_tma, stages, board, lower, results, scratch, n, 1, V)),
-            (
-                load,
-                (
-                    a_tma,
-                    b_tma,
-                    stages,
-                    board,
-                    (offs, offs_0, groups, m, n, k, row_tiles, band, split_k, counters),
-                    V,
-                ),
-            ),
+            (multiply, (out_tma, stages, board, upper, output, scratch, 0, V)),
+            (multiply, (out_tma, stages, board, lower, output, scratch, 1, V)),
+            (load, (a_tma, b_tma, stages, board, work, V)),
         ],
         [4, 1],
         [224, 56],
@@ -93,4 +85,4 @@ def specialised_kernel(
     if V.groups > 0:
         rows, columns = indices(0, 0, 16, 64, _ROWS_OF_16_BYTES)
         last = gl.where(offsets_fall, -1, gl.load(offs + (groups - 1) * offs_0))
-        fill_rest(aligned(results[0], V), last, m, n, rows, columns, V)
+        fill_rest(aligned(output.matrix, V), last, m, n, rows, columns, V)

@@ -7,79 +7,96 @@ Programs that read the same operand at the same moment share one read of L2, so 
 - `lockstep` also waits for the other programs after each tile, where they would drift apart all the same.
 """
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from tiletune.kernels.gemm.device.specialised import rings
-from tiletune.kernels.gemm.device.tiles import (
+from tiletune.kernels.gemm.device.matrices import ragged
+from tiletune.kernels.gemm.device.schedule import (
     count_row_tiles,
     divide,
     locate,
-    ragged,
     read_groups,
+    share_of,
     split_last_wave,
-    steps_of,
 )
-from tiletune.kernels.gemm.device.variant import Variant
+from tiletune.kernels.gemm.device.specialised import rings
+from tiletune.kernels.gemm.device.specialised.renamed import tma_load
+from tiletune.kernels.gemm.device.specialised.rings import Board, Job, Stages
+from tiletune.kernels.gemm.device.types import Steps, Variant
 
 _POLLS = gl.constexpr(128)  # about 0.4 µs each
+
+
+class Tiles(NamedTuple):
+    """What the loader chooses tiles from. `tickets` is the counter that all loaders draw from."""
+
+    offs: gl.tensor
+    offs_stride: gl.tensor
+    groups: gl.tensor
+    m: gl.tensor
+    n: gl.tensor
+    k: gl.tensor
+    row_tiles: gl.tensor
+    band: gl.tensor
+    split_k: gl.tensor
+    tickets: gl.tensor
 
 
 @gluon.jit
 def load(
     a_tma: tma.tensor_descriptor,
     b_tma: tma.tensor_descriptor,
-    stages: gl.tuple,
-    board: gl.tuple,
-    work: gl.tuple,
+    stages: Stages,
+    board: Board,
+    work: Tiles,
     V: Variant,
 ) -> None:
-    a_ring, b_ring, full, free = stages
-    offs, offs_0, groups, m, n, k, row_tiles, band, split_k, tickets = work
     half: gl.constexpr = V.block_m // 2
-    table, offsets_fall = None, False
+    table, row_tiles, offsets_fall = None, work.row_tiles, False
     if V.groups > 0:
         lanes = gl.arange(0, V.lanes, gl.BlockedLayout([V.lanes // 32], [32], [1], [0]))
-        table = read_groups(offs, offs_0, lanes, groups, m, V)
+        table = read_groups(work.offs, work.offs_stride, lanes, work.groups, work.m, V)
         row_tiles, offsets_fall = count_row_tiles(table)
-    column_tiles = gl.cdiv(n, V.block_n)
+    column_tiles = gl.cdiv(work.n, V.block_n)
     tiles = row_tiles * column_tiles
     whole, parts = tiles, 1
     if V.pieces > 0:
-        whole, parts = split_last_wave(tiles, split_k)
+        whole, parts = split_last_wave(tiles, work.split_k)
     jobs = gl.where(offsets_fall, -1, whole + (tiles - whole) * parts)  # no register is free for a flag
     job, turn, slot, phase, patient = gl.program_id(0), 0, 0, 1, True
     while job < jobs:
-        tile, slices, first, last = job, 1, 0, gl.cdiv(k, V.block_k)
+        number, slices, steps = job, 1, Steps(0, gl.cdiv(work.k, V.block_k))
         if V.pieces > 0 and job >= whole:
             beyond, part = divide(gl.program_id(0), parts)
-            tile, slices = whole + beyond, parts
-            first, last = steps_of(last, part, parts)
-        group, row, column, end = locate(divide(tile, column_tiles), table, m, column_tiles, band, V)
-        rings.announce(board, turn, (group, row, column, end, last - first, slices))
-        column -= overhang(column, n, V)
-        both = has_rows(row + half, end, V)
-        for at in range(first * V.block_k, last * V.block_k, V.block_k):
-            mbarrier.wait(free.index(slot), phase)
-            arrival = full.index(slot)
+            number, slices, steps = whole + beyond, parts, share_of(steps, part, parts)
+        tile = locate(number, table, work.m, column_tiles, work.band, V)
+        count = steps.end - steps.first
+        rings.announce(board, turn, Job(tile.group, tile.row, tile.column, tile.end, count, slices))
+        column = tile.column - overhang(tile.column, work.n, V)
+        both = has_rows(tile.row + half, tile.end, V)
+        for at in range(steps.first * V.block_k, steps.end * V.block_k, V.block_k):
+            mbarrier.wait(stages.free.index(slot), phase)
+            arrival = stages.full.index(slot)
             mbarrier.expect(arrival, b_tma.block_type.nbytes + 2 * a_tma.block_type.nbytes, pred=both)
             mbarrier.expect(arrival, b_tma.block_type.nbytes + a_tma.block_type.nbytes, pred=not both)
-            corner = (group, at, column) if V.b_unit == 1 else (group, column, at)
-            tma.async_copy_global_to_shared(b_tma, corner, arrival, b_ring.index(slot))
-            tma.async_copy_global_to_shared(a_tma, ragged(row, end, at), arrival, a_ring.index(2 * slot))
-            lower = a_ring.index(2 * slot + 1)
-            tma.async_copy_global_to_shared(a_tma, ragged(row + half, end, at), arrival, lower, both)
+            corner = (tile.group, at, column) if V.b_unit == 1 else (tile.group, column, at)
+            tma_load(b_tma, corner, arrival, stages.b.index(slot))
+            tma_load(a_tma, ragged(tile.row, tile.end, at), arrival, stages.a.index(2 * slot))
+            lower = stages.a.index(2 * slot + 1)
+            tma_load(a_tma, ragged(tile.row + half, tile.end, at), arrival, lower, both)
             slot, phase = rings.advance(slot, phase, V.stages)
         job += gl.num_programs(0)
         if V.schedule != "dealt":
-            ticket = draw(tickets, jobs, "relaxed")
+            ticket = draw(work.tickets, jobs, "relaxed")
             if V.schedule == "specialised":
                 job = gl.num_programs(0) + ticket
             elif patient & (job < jobs):
-                patient = _wait_for_wave(tickets, ticket + 1, turn)
+                patient = _wait_for_wave(work.tickets, ticket + 1, turn)
         turn += 1
-    rings.announce(board, turn, (-1, jobs))
+    rings.announce(board, turn, Job(-1, jobs, 0, 0, 0, 0))
 
 
 @gluon.jit

@@ -1,16 +1,44 @@
-"""The rings in shared memory through which the loader feeds the warpgroups: stages, and a board of jobs.
+"""The rings in shared memory through which the loader feeds the warpgroups: stages, and a board of jobs."""
 
-A job is what `locate` returns for a tile, then its steps along K, and how many slices it has.
-The last has the group -1, and a negative row where the offsets fall.
-"""
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from tiletune.kernels.gemm.device.specialised.renamed import sync_warpgroup
+
 _JOBS = gl.constexpr(2)  # that the loader may announce ahead
 _FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-sync_warpgroup = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier  # renamed in Triton 3.7
+
+
+class Stages(NamedTuple):
+    """A slot holds both halves of A's block, and B's."""
+
+    a: gl.shared_memory_descriptor
+    b: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    free: gl.shared_memory_descriptor
+
+
+class Board(NamedTuple):
+    jobs: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    free: gl.shared_memory_descriptor
+
+
+class Job(NamedTuple):
+    """A `Tile`, or a slice of one. The last has the group -1, and a negative row where the offsets fall."""
+
+    group: gl.tensor
+    row: gl.tensor
+    column: gl.tensor
+    end: gl.tensor
+    steps: gl.tensor
+    slices: gl.tensor
+
+
+_JOB_WORDS = gl.constexpr(len(Job._fields))
 
 
 @gluon.jit
@@ -36,35 +64,33 @@ def before(slot: gl.tensor, SLOTS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def new_board() -> gl.tuple:
+def new_board() -> Board:
     full, free = barriers(_JOBS)
-    return gl.allocate_shared_memory(gl.int32, [_JOBS, 8], _FLAT), full, free
+    return Board(gl.allocate_shared_memory(gl.int32, [_JOBS, 8], _FLAT), full, free)
 
 
 @gluon.jit
-def announce(board: gl.tuple, turn: gl.tensor, job: gl.tuple) -> None:
-    jobs, full, free = board
+def announce(board: Board, turn: gl.tensor, job: Job) -> None:
     slot = turn % _JOBS
-    mbarrier.wait(free.index(slot), (turn // _JOBS & 1) ^ 1)
+    mbarrier.wait(board.free.index(slot), (turn // _JOBS & 1) ^ 1)
     index = gl.arange(0, 8, gl.BlockedLayout([8], [32], [1], [0]))
     words = index * 0
-    for i in gl.static_range(len(job)):
+    for i in gl.static_range(_JOB_WORDS):
         words = gl.where(index == i, job[i], words)
-    jobs.index(slot).store(words)
+    board.jobs.index(slot).store(words)
     sync_warpgroup()
-    mbarrier.arrive(full.index(slot))
+    mbarrier.arrive(board.full.index(slot))
 
 
 @gluon.jit
-def next_job(board: gl.tuple, turn: gl.tensor) -> gl.tuple:
-    jobs, full, free = board
+def next_job(board: Board, turn: gl.tensor) -> Job:
     slot = turn % _JOBS
-    mbarrier.wait(full.index(slot), turn // _JOBS & 1)
+    mbarrier.wait(board.full.index(slot), turn // _JOBS & 1)
     layout: gl.constexpr = gl.BlockedLayout([8], [32], [4], [0])
-    index, words = gl.arange(0, 8, layout), jobs.index(slot).load(layout)
+    index, words = gl.arange(0, 8, layout), board.jobs.index(slot).load(layout)
     job: gl.tuple = ()
-    for i in gl.static_range(6):
+    for i in gl.static_range(_JOB_WORDS):
         job += (gl.sum(gl.where(index == i, words, 0), 0),)
     sync_warpgroup()
-    mbarrier.arrive(free.index(slot))
-    return job
+    mbarrier.arrive(board.free.index(slot))
+    return Job(*job)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tiletune.autotune.declare.tunable import Keywords
-from tiletune.kernels.gemm.routing import deal_rows
+from tiletune.kernels.gemm.tuning.routing import deal_rows
 
 ALPHA, BETA = 0.75, 0.5
 

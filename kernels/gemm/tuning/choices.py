@@ -3,17 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device
-from tiletune.kernels.gemm.model import ROWWISE, Tiling, Work
-from tiletune.kernels.gemm.schema import (
-    MOST_ROWWISE_COLUMNS,
-    SPECIALISED,
-    SPECIALISED_TILES,
-    is_legal,
-    most_rowwise_rows,
-)
+from tiletune.kernels.gemm.schedules import SPECIALISED, check_knobs
+from tiletune.kernels.gemm.tuning.model import ROWWISE, Tiling, Work
 
 _SHORTLIST_WITHIN = 1.3
 # What a call falls back on: few, so that choosing is quick and a model needs few compiles.
@@ -63,35 +56,16 @@ def _holding(t: Tiling, held: Mapping[str, Any], has_tma: bool) -> Tiling:
     return t._replace(tma=has_tma)._replace(**held)
 
 
-def _check_specialised(work: Work, shape: Shape, given: Mapping[str, Any]) -> None:
-    configs = (work.config(Tiling(*tile, 64, 8, 3), 1).replace(given) for tile in SPECIALISED_TILES)
-    if not any(is_legal(config, shape) for config in configs):
-        tiles = ", ".join(f"{m}×{n}" for m, n in SPECIALISED_TILES)
-        unsplit = ", split_k=1" if given["schedule"] == "specialised" else ""
-        raise InputError(
-            f"config: schedule {given['schedule']} needs 16-bit operands, tma, no swap{unsplit}, "
-            f"two stages or more, and one of the tiles {tiles}"
-        )
-
-
 def default(shape: Shape, device: Device, given: Mapping[str, Any]) -> Config:
     """The best of a few tilings, each changed to hold the knobs `given`."""
     if device.simulated and not given:
         return shortlist(shape, device)[0]
     work = Work(shape, device)
     held = {knob: value for knob, value in given.items() if knob in Tiling._fields}
-    if any(isinstance(value, int) and not isinstance(value, bool) and value < 1 for value in given.values()):
-        return work.config(_DEFAULTS[0], 1)  # the launcher names the knob
-    if not work.listed and (held.get("schedule") == "rowwise" or held.get("block_m") == 1):
-        config = work.config(min((t._replace(**held) for t in ROWWISE), key=work.rowwise_us), 1)
-        if not is_legal(config.replace(given), shape):
-            raise InputError(
-                f"config: schedule rowwise needs at most {most_rowwise_rows(shape)} rows, K on 16 bytes, "
-                f"block_m=1, block_n up to {MOST_ROWWISE_COLUMNS}, and no split_k, swap or tma"
-            )
-        return config
-    if held.get("schedule") in SPECIALISED:
-        _check_specialised(work, shape, given)
+    schedule = given.get("schedule", "rowwise" if given.get("block_m") == 1 and not work.listed else "tiled")
+    check_knobs({**given, "schedule": schedule}, shape)
+    if schedule == "rowwise":
+        return work.config(min((t._replace(**held) for t in ROWWISE), key=work.rowwise_us), 1)
     # Only the portable kernel takes every value of a knob, so it runs what names no schedule.
     is_free = not given.keys() - {"band"}
     bases = [t for t in _DEFAULTS if is_free or "schedule" in given or t.schedule not in SPECIALISED]

@@ -1,4 +1,4 @@
-"""The quick way from a call to its launch."""
+"""The quick way from a call to its launch: a problem like an earlier one skips the checks and the plan."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from tiletune.autotune.lookup.memo import Memo
-from tiletune.kernels.common.checks import tangents_are_on
-from tiletune.kernels.gemm.arguments import Call, check_list_apart
-from tiletune.kernels.gemm.launcher import Launch
+from tiletune.kernels.common.checks import has_memory, tangents_are_on
+from tiletune.kernels.gemm.arguments import check_list_apart
+from tiletune.kernels.gemm.launch.launcher import Launcher
+from tiletune.kernels.gemm.problem import Problem
 from tiletune.kernels.gemm.tunable import GEMM, GROUPED_GEMM, GROUPED_GEMM_LIST
 
-_launches: Memo[Launch] = Memo()
+_launchers: Memo[Launcher] = Memo()
 
 
 def _facts(x: Any) -> Any:
@@ -21,15 +22,15 @@ def _facts(x: Any) -> Any:
     No tensor subclass that wraps another comes this way: `needs_operator` has seen to that.
     """
     if isinstance(x, Tensor):
-        address, offset = x.data_ptr(), x.storage_offset()
-        # As `has_memory`, but with no second call for the address.
-        alignment = address & 15 if address > (offset and offset * x.itemsize) else None
-        return x.shape, x.stride(), x.dtype, x.device, alignment, x.requires_grad, x.is_neg()
+        address = x.data_ptr()
+        # No offset into a freed storage reaches a terabyte, and nearly every real address does.
+        alignment = address & 15 if address >> 40 or has_memory(x) else None
+        return x.shape, x.stride(), x.dtype, x.get_device(), alignment, x.requires_grad, x.is_neg()
     return type(x)
 
 
-def _key(call: Call, grouped: bool, config: Mapping[str, Any] | None) -> tuple[Any, ...]:
-    a, b, offs, bias, source, alpha, beta, activation, out_dtype, out, _ = call
+def _key(problem: Problem, grouped: bool, config: Mapping[str, Any] | None) -> tuple[Any, ...]:
+    a, b, offs, bias, source, alpha, beta, activation, out_dtype, out, _ = problem  # quicker than by name
     return (
         _facts(a),
         _facts(b),
@@ -41,27 +42,27 @@ def _key(call: Call, grouped: bool, config: Mapping[str, Any] | None) -> tuple[A
         beta == 0 if type(beta) is float else (_facts(beta), isinstance(beta, Tensor) or beta == 0),
         activation,
         out_dtype,
-        call.uses_tf32,
+        a.dtype is torch.float32 and problem.uses_tf32,
         grouped,
         torch.is_grad_enabled(),
         config is None or tuple(config.items()),
     )
 
 
-def run(call: Call, grouped: bool, config: Mapping[str, Any] | None) -> Tensor:
+def run(problem: Problem, grouped: bool, config: Mapping[str, Any] | None) -> Tensor:
     try:
-        key = None if tangents_are_on() else _key(call, grouped, config)
-        launch = _launches.get(key)
+        key = None if tangents_are_on() else _key(problem, grouped, config)
+        launcher = _launchers.get(key)
     except (AttributeError, TypeError, RuntimeError):  # a bad argument, which the checks will name
-        key, launch = None, None
-    if launch is None:
-        options = call._asdict()
+        key, launcher = None, None
+    if launcher is None:
+        options = problem._asdict()
         args = [options.pop(name) for name in ("a", "b", "offs")]
         knobs = (
             GROUPED_GEMM.choose(args, options, config) if grouped else GEMM.choose(args[:2], options, config)
         )
-        launch = _launches.keep(key, Launch(call, knobs)) if key else Launch(call, knobs)
-    return launch(call)
+        launcher = _launchers.keep(key, Launcher(problem, knobs)) if key else Launcher(problem, knobs)
+    return launcher.run(problem)
 
 
 def run_list(

@@ -12,8 +12,9 @@ from typing import NamedTuple
 from tiletune.autotune.values.dtypes import itemsize
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device
-from tiletune.kernels.gemm.routing import deal_rows
-from tiletune.kernels.gemm.schema import LIST_SPACE, SPACE, SPECIALISED, suits_rowwise
+from tiletune.kernels.gemm.schedules import SCHEDULES, SPECIALISED, is_legal
+from tiletune.kernels.gemm.schema import LIST_SPACE, SPACE
+from tiletune.kernels.gemm.tuning.routing import deal_rows
 
 _SHARED_BYTES = {"sm_80": 166_912, "sm_90": 232_448, "sm_100": 232_448, "gfx942": 65_536}
 _LEAST_SHARED_BYTES = 65_536
@@ -49,17 +50,17 @@ ROWWISE = tuple(
 )
 
 
-def problems_of(shape: Shape) -> list[tuple[int, int, int]]:
+def sizes_of(shape: Shape) -> list[tuple[int, int, int]]:
     """M, N and K of each group that has an output."""
     rows = shape.get("ms") or deal_rows(shape.get("groups", 1), shape["m"])
     ns, ks = (shape.get(f"{side}s") or [shape[side]] * len(rows) for side in "nk")
     return [(m, n, k) for m, n, k in zip(rows, ns, ks, strict=True) if m and n]
 
 
-def bytes_of(shape: Shape, problems: list[tuple[int, int, int]]) -> int:
+def bytes_of(shape: Shape, sizes: list[tuple[int, int, int]]) -> int:
     """The least traffic: each operand read once, and the output written once."""
     size, out_size = itemsize(shape["dtype"]), itemsize(shape["out_dtype"]) * (1 + shape["source"])
-    return sum((m + n) * k * size + m * n * out_size for m, n, k in problems)
+    return sum((m + n) * k * size + m * n * out_size for m, n, k in sizes)
 
 
 class Work:
@@ -67,25 +68,27 @@ class Work:
 
     def __init__(self, shape: Shape, device: Device) -> None:
         self.listed = "ns" in shape
-        self.problems = problems_of(shape) or [(1, 1, 1)]
-        self.largest = [max(sides) for sides in zip(*self.problems, strict=True)]
+        self.sizes = sizes_of(shape) or [(1, 1, 1)]
+        self.largest = [max(sides) for sides in zip(*self.sizes, strict=True)]
         self.size = itemsize(shape["dtype"])
-        self.bytes = bytes_of(shape, self.problems)
+        self.bytes = bytes_of(shape, self.sizes)
         self.macs = _MACS if self.size == 2 else _MACS / (2 if shape["tf32"] else 16)
         self.multiprocessors = device.multiprocessors or 1
         self.shared_bytes = _SHARED_BYTES.get(device.arch, _LEAST_SHARED_BYTES)
         _, n, k = self.largest
         self.aligned = all(side * self.size % 16 == 0 for side in (k, n if shape["layout"][1] == "n" else 0))
         self.has_tma = self.aligned and not self.listed and device.arch in ("sm_90", "sm_100")
-        plain = self.size == 2 and shape["layout"][0] == "n" and n % 8 == 0
+        plain = is_legal({"schedule": "specialised"}, shape) and shape["layout"][0] == "n" and n % 8 == 0
         self.specialises = self.has_tma and plain and device.arch == "sm_90"
-        self.goes_rowwise = shape["layout"] == "nt" and not self.listed and suits_rowwise(shape)
+        self.goes_rowwise = (
+            shape["layout"] == "nt" and not self.listed and is_legal({"schedule": "rowwise"}, shape)
+        )
         self._counted: dict[tuple[int, int], tuple[int, float]] = {}
 
     def tiles(self, block_m: int, block_n: int) -> tuple[int, float]:
         """How many tiles there are, and their mean K."""
         if (block_m, block_n) not in self._counted:
-            counts = [(math.ceil(m / block_m) * math.ceil(n / block_n), k) for m, n, k in self.problems]
+            counts = [(math.ceil(m / block_m) * math.ceil(n / block_n), k) for m, n, k in self.sizes]
             tiles = sum(count for count, _ in counts)
             self._counted[block_m, block_n] = tiles, sum(count * k for count, k in counts) / tiles
         return self._counted[block_m, block_n]
@@ -103,9 +106,9 @@ class Work:
     def splits(self, t: Tiling) -> list[int]:
         """Splitting K pays only while it fills the device."""
         tiles, k = self.tiles(t.block_m, t.block_n)
-        if t.schedule in ("persistent", "dealt", "lockstep"):  # only the last wave is split
+        if (splits := SCHEDULES[t.schedule].splits) == "the last wave":
             return [1, 4] if 0 < 2 * (tiles % self.multiprocessors) <= self.multiprocessors else [1]
-        most = min(4 * self.multiprocessors / tiles, k / t.block_k / 2) if t.schedule == "tiled" else 1
+        most = min(4 * self.multiprocessors / tiles, k / t.block_k / 2) if splits == "every tile" else 1
         return [split for split in LIST_SPACE["split_k"] if split == 1 or split <= most]
 
     def depths(self, t: Tiling) -> list[int]:
@@ -126,7 +129,7 @@ class Work:
         return elements / _LONE_ELEMENTS * max(1.0, elements / (32 * t.num_warps) / _MOST_LONE_ELEMENTS) ** 2
 
     def rowwise_us(self, t: Tiling) -> float:
-        rows, (_, n, k) = sum(m for m, _, _ in self.problems), self.largest
+        rows, (_, n, k) = sum(m for m, _, _ in self.sizes), self.largest
         steps, each = math.ceil(k / t.block_k), t.block_k / (32 * t.num_warps)
         instructions = rows * n / t.block_n * t.num_warps * (140 + steps * each * (1.8 + 4.1 * t.block_n))
         busy_us = max(instructions / _INSTRUCTIONS, rows * n * k * self.size / _UNSHARED_BYTES)

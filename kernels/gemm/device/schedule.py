@@ -7,23 +7,30 @@ A group's row tiles are no taller than their number needs, so that they take abo
 together. The `specialised` schedule fills them instead, because it skips an empty half.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
-from triton.tools.ragged_tma import to_ragged_indices
 
-from tiletune.kernels.gemm.device.variant import Variant
+from tiletune.kernels.gemm.device.types import Steps, Tile, Variant
 
 _FALLEN = tl.constexpr(2**31 - 1)  # more than any count of row tiles
+
+
+class Groups(NamedTuple):
+    """Each lane holds a run of groups. `rows` and `tiles` bound them, and so are one longer than the run."""
+
+    first: tl.tensor
+    rows: tl.tuple
+    tiles: tl.tuple
+    falls: tl.tensor  # whether the lane's offsets fall, which makes the rest meaningless
 
 
 @triton.jit
 def read_groups(
     offs: tl.tensor, stride: tl.tensor, lanes: tl.tensor, groups: tl.tensor, m: tl.tensor, V: Variant
-) -> tl.tuple:
-    """Each of `lanes` takes a run of groups: its first group, and the rows and row tiles that bound each.
-
-    Offsets are clamped to M. Last comes whether a lane's offsets fall, which makes the rest meaningless.
-    """
+) -> Groups:
+    """Offsets are clamped to M."""
     run: tl.constexpr = V.groups // V.lanes
     ends: tl.tuple = ()
     for i in tl.static_range(-1, run):
@@ -36,21 +43,20 @@ def read_groups(
         within += (within[i] + divide(rows[i + 1] - rows[i] + (V.block_m - 1), V.block_m)[0],)
         falls |= ends[i + 1] < ends[i]
     before = tl.cumsum(within[run], 0) - within[run]
-    return lanes * run, rows, [before + count for count in within], falls
+    return Groups(lanes * run, rows, [before + count for count in within], falls)
 
 
 @triton.jit
-def count_row_tiles(table: tl.tuple) -> tl.tuple:
+def count_row_tiles(table: Groups) -> tl.tuple:
     """How many there are, and whether the offsets fall, which leaves none."""
-    _, _, tiles, falls = table
-    count = tl.max(tl.where(falls, _FALLEN, tiles[len(tiles) - 1]), 0)
+    count = tl.max(tl.where(table.falls, _FALLEN, table.tiles[len(table.tiles) - 1]), 0)
     return tl.where(count == _FALLEN, 0, count), count == _FALLEN
 
 
 @triton.jit
-def _find_group(table: tl.tuple, down: tl.tensor) -> tl.tuple:
+def _find_group(table: Groups, down: tl.tensor) -> tl.tuple:
     """The group that holds row tile `down`, with its first row, its end row and its first row tile."""
-    first, rows, tiles, _ = table
+    first, rows, tiles = table.first, table.rows, table.tiles
     group, start, end, above = first * 0, first * 0, first * 0, first * 0
     for i in tl.static_range(len(rows) - 1):
         mine = (tiles[i] <= down) & (down < tiles[i + 1])
@@ -68,9 +74,12 @@ def split_last_wave(tiles: tl.tensor, split_k: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def steps_of(steps: tl.tensor, part: tl.tensor, parts: tl.tensor) -> tl.tuple:
-    """The first and the end step along K of one slice."""
-    return divide(steps * part, parts)[0], divide(steps * (part + 1), parts)[0]
+def share_of(steps: Steps, part: tl.tensor, parts: tl.tensor) -> Steps:
+    """The steps of one split-K slice."""
+    count = steps.end - steps.first
+    first, _ = divide(count * part, parts)
+    end, _ = divide(count * (part + 1), parts)
+    return Steps(steps.first + first, steps.first + end)
 
 
 @triton.jit
@@ -92,13 +101,10 @@ def in_bands(
 
 @triton.jit
 def locate(
-    turn: tl.tuple, table: tl.tuple, m: tl.tensor, column_tiles: tl.tensor, band: tl.tensor, V: Variant
-) -> tl.tuple:
-    """A tile's group, first row and first column, and the row that it must not reach.
-
-    `turn` is the tile's number divided by `column_tiles`. `table` is None for a dense GEMM.
-    """
-    down, across = turn
+    number: tl.tensor, table: Groups, m: tl.tensor, column_tiles: tl.tensor, band: tl.tensor, V: Variant
+) -> Tile:
+    """`table` is None for a dense GEMM."""
+    down, across = divide(number, column_tiles)
     if table is None:
         group, start, end = down * 0, 0, m
     else:
@@ -110,41 +116,4 @@ def locate(
     if table is not None and V.schedule != "specialised":
         height = divide(end - start - 1, row_tiles)[0] + 1
         end = tl.minimum(end, start + (down + 1) * height)
-    return group, start + down * height, across * V.block_n, end
-
-
-@triton.jit
-def ragged(row: tl.tensor, end: tl.tensor, column: tl.tensor) -> tl.tuple:
-    """A block's corner in a ragged descriptor, such that the rows from `end` on are out of bounds."""
-    first, second, third = to_ragged_indices(0, end, row)
-    return first, second, third, column
-
-
-@triton.jit
-def multiple(x: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
-    """`x`, which is a multiple of ALIGN, in a form from which the compiler sees that and widens accesses."""
-    return x // ALIGN * ALIGN
-
-
-@triton.jit
-def matrix(
-    pointer: tl.tensor, stride_0: tl.tensor, stride_1: tl.tensor, UNIT: tl.constexpr, ALIGN: tl.constexpr
-) -> tl.tuple:
-    """A pointer with its two strides, and all that is known of them."""
-    return (
-        pointer,
-        1 if UNIT == 0 else multiple(stride_0, ALIGN),
-        1 if UNIT == 1 else multiple(stride_1, ALIGN),
-    )
-
-
-@triton.jit
-def weights_of(b: tl.tuple, group: tl.tensor, V: Variant) -> tl.tuple:
-    """One group's `matrix`, from B and its three strides."""
-    return matrix(b[0] + group.to(tl.int64) * multiple(b[1], V.b_align), b[2], b[3], V.b_unit, V.b_align)
-
-
-@triton.jit
-def block_of(of: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """Pointers into a `matrix`. Offsets are 64 bits wide, for tensors of more than 2³¹ elements."""
-    return of[0] + rows.to(tl.int64)[:, None] * of[1] + columns.to(tl.int64)[None, :] * of[2]
+    return Tile(group, start + down * height, across * V.block_n, end)

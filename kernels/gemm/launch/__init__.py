@@ -1,0 +1,1 @@
+"""From a problem and its knobs to a plan, and from a plan to a launch."""

@@ -1,0 +1,32 @@
+"""Plans for the rowwise kernel."""
+
+import triton
+
+from tiletune.autotune.declare.runtime import describe
+from tiletune.kernels.gemm.device.rowwise import rowwise_kernel
+from tiletune.kernels.gemm.launch import variants
+from tiletune.kernels.gemm.launch.plan import Plan
+from tiletune.kernels.gemm.problem import Problem
+from tiletune.kernels.gemm.schedules import Knobs
+
+_MOST_GRID_SIDE = 65_535  # but for the first
+_REGISTERS = 128  # with no limit given, ptxas saves registers by waiting for each load in turn
+
+
+def supports(problem: Problem, knobs: Knobs) -> bool:
+    """It reads through pointers, so any strides and any device will do."""
+    return True
+
+
+def plan(problem: Problem, knobs: Knobs) -> Plan:
+    across = triton.cdiv(problem.n, knobs.block_n)
+    layers = triton.cdiv(across, _MOST_GRID_SIDE)
+    arguments = {
+        **variants.problem_arguments(problem),
+        **variants.operand_arguments(problem),
+        "V": variants.at_compile_time(variants.variant_of(problem, knobs)),
+    }
+    options = {"num_warps": knobs.num_warps, "num_stages": 1}
+    if describe(problem.a.device).arch.startswith("sm_"):
+        options["maxnreg"] = _REGISTERS
+    return Plan(rowwise_kernel, (problem.m, triton.cdiv(across, layers), layers), arguments, options)

@@ -1,0 +1,49 @@
+"""Plans for the warp-specialised kernel."""
+
+import triton
+
+from tiletune.autotune.declare.runtime import describe
+from tiletune.kernels.common.launching import triton_is_tested
+from tiletune.kernels.gemm.launch import variants
+from tiletune.kernels.gemm.launch.descriptors import Blocks, can_describe, describable
+from tiletune.kernels.gemm.launch.plan import Descriptor, Plan
+from tiletune.kernels.gemm.problem import Problem
+from tiletune.kernels.gemm.schedules import Knobs
+
+_MOST_GROUPS = 512  # the loader warp holds the offsets in its few registers
+_STAGING_BYTES = 8192  # four such buffers fit beside four stages of a 128×256×64 tile
+
+
+def supports(problem: Problem, knobs: Knobs) -> bool:
+    out = problem.output()
+    return (
+        triton_is_tested()  # Gluon is experimental, and changes with each release
+        and describe(problem.a.device).arch == "sm_90"
+        and problem.a.itemsize == 2
+        and problem.a.stride(1) == 1
+        and all(describable(problem))
+        and can_describe(out, 1)
+        and problem.n * out.itemsize % 16 == 0  # a TMA store writes whole runs of 16 bytes
+        and problem.groups <= _MOST_GROUPS
+        and problem.m * triton.cdiv(problem.n, 64) < 1 << 30  # tiles are counted in 32 bits
+    )
+
+
+def plan(problem: Problem, knobs: Knobs) -> Plan:
+    from tiletune.kernels.gemm.device.specialised.kernel import specialised_kernel  # needs a tested Gluon
+
+    variant, counts = variants.variant_of(problem, knobs), variants.count_tiles(problem, knobs)
+    half = knobs.block_m // 2
+    width = min(_STAGING_BYTES // (half * problem.result_dtype.itemsize), knobs.block_n // 2)
+    arguments = {
+        **variants.problem_arguments(problem),
+        **variants.scratch_arguments(knobs, counts.programs, 1 + counts.programs if variant.pieces else 1),
+        "a_tma": Descriptor("a", Blocks(half, knobs.block_k, 1, for_gluon=True)),
+        "b_tma": Descriptor("b", Blocks(knobs.block_k, knobs.block_n, variant.b_unit, for_gluon=True)),
+        "out_tma": Descriptor("out", Blocks(half, width, 1, for_gluon=True)),
+        "row_tiles": counts.row_tiles,
+        "band": knobs.band,
+        "split_k": knobs.split_k,
+        "V": variants.at_compile_time(variant),
+    }
+    return Plan(specialised_kernel, (counts.programs, 1, 1), arguments, {"num_warps": 4})

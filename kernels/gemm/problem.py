@@ -1,0 +1,63 @@
+"""What a GEMM call asks for, as one value."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tiletune.kernels.epilogue.arguments import Factor, output_dtype
+
+
+class Problem(NamedTuple):
+    """One grouped GEMM or, with no `offs`, a dense one. `tf32=None` follows torch's setting."""
+
+    a: Tensor
+    b: Tensor
+    offs: Tensor | None = None
+    bias: Tensor | None = None
+    source: Tensor | None = None
+    alpha: Factor = 1.0
+    beta: Factor = 0.0
+    activation: str | None = None
+    out_dtype: torch.dtype | None = None
+    out: Tensor | None = None
+    tf32: bool | None = None
+
+    @property
+    def m(self) -> int:
+        return self.a.shape[0]
+
+    @property
+    def n(self) -> int:
+        return self.b.shape[-1]
+
+    @property
+    def k(self) -> int:
+        return self.a.shape[1]
+
+    @property
+    def groups(self) -> int:
+        return 1 if self.offs is None else self.b.shape[0]
+
+    @property
+    def weights(self) -> Tensor:
+        """B as [G,K,N], for a dense GEMM too."""
+        return self.b[None] if self.offs is None else self.b
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        return output_dtype(self.out_dtype, self.out, self.a.dtype)
+
+    @property
+    def uses_tf32(self) -> bool:
+        if self.a.dtype != torch.float32:
+            return False
+        return torch.backends.cuda.matmul.fp32_precision == "tf32" if self.tf32 is None else self.tf32
+
+    @property
+    def read_source(self) -> Tensor | None:
+        return self.source if isinstance(self.beta, Tensor) or self.beta != 0 else None
+
+    def output(self) -> Tensor:
+        """`out`, or else a new tensor."""
+        return self.a.new_empty((self.m, self.n), dtype=self.result_dtype) if self.out is None else self.out

@@ -1,0 +1,121 @@
+"""The knobs, and one table of what each schedule allows. Free of torch."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, NamedTuple
+
+from tiletune.autotune.values.dtypes import itemsize
+from tiletune.autotune.values.errors import InputError
+from tiletune.autotune.values.mappings import Shape
+
+
+class Knobs(NamedTuple):
+    """A whole configuration. A list of GEMMs has neither of the last two."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    split_k: int
+    num_warps: int
+    num_stages: int
+    band: int
+    swap: bool
+    tma: bool = False
+    schedule: str = "tiled"
+
+
+class Values(NamedTuple):
+    members: Collection[int]
+    in_words: str
+
+
+def _powers_of_two(least: int, most: int) -> Values:
+    powers = [1 << bit for bit in range(least.bit_length() - 1, most.bit_length())]
+    return Values(powers, f"a power of two from {least} to {most}")
+
+
+def _between(least: int, most: int) -> Values:
+    return Values(range(least, most + 1), f"from {least} to {most}")
+
+
+def _only(value: int) -> Values:
+    return Values([value], str(value).lower())
+
+
+class Schedule(NamedTuple):
+    kernel: Literal["portable", "specialised", "rowwise"]
+    splits: Literal["every tile", "the last wave", "nothing"]
+    knobs: Mapping[str, Values] = {}  # where it takes other values than `_USUAL`
+    tiles: tuple[tuple[int, int], ...] = ()  # where it does not take every pair of `block_m` and `block_n`
+    needs_16_bits: bool = False
+    needs_few_rows: bool = False
+
+
+_USUAL = {
+    **dict.fromkeys(("block_m", "block_n", "block_k"), _powers_of_two(16, 256)),
+    "split_k": _between(1, 64),
+    "num_warps": _powers_of_two(1, 16),
+    "num_stages": _between(1, 16),
+    "band": _powers_of_two(1, 64),
+}
+# Two warpgroups hold half of the tile each, in registers, and store it in two pieces or more.
+_IN_WAVES = Schedule(
+    "specialised",
+    splits="the last wave",
+    knobs={"num_stages": _between(2, 16), "tma": _only(True), "swap": _only(False)},
+    tiles=((128, 64), (128, 128), (128, 256), (256, 64), (256, 128)),
+    needs_16_bits=True,
+)
+SCHEDULES = {
+    "tiled": Schedule("portable", splits="every tile"),
+    "persistent": Schedule("portable", splits="the last wave"),
+    "specialised": _IN_WAVES._replace(splits="nothing"),
+    "dealt": _IN_WAVES,
+    "lockstep": _IN_WAVES,
+    "rowwise": Schedule(
+        "rowwise",
+        splits="nothing",
+        knobs={
+            "block_m": _only(1),
+            "block_n": _powers_of_two(1, 8),
+            "block_k": _powers_of_two(16, 8192),
+            "tma": _only(False),
+            "swap": _only(False),
+        },
+        needs_few_rows=True,
+    ),
+}
+SPECIALISED = tuple(name for name, schedule in SCHEDULES.items() if schedule.kernel == "specialised")
+_UNSPLIT = {"split_k": _only(1)}
+
+
+def objection(knobs: Mapping[str, Any], shape: Shape | None = None) -> str | None:
+    """Why no configuration can hold these knobs, which may be only some, or None where one can."""
+    name = knobs.get("schedule", "tiled")
+    if (schedule := SCHEDULES.get(name)) is None:
+        return f"schedule must be one of {', '.join(SCHEDULES)}, not {name!r}"
+    own = {**schedule.knobs, **(_UNSPLIT if schedule.splits == "nothing" else {})}
+    for knob, values in (_USUAL | own).items():
+        if knob in knobs and knobs[knob] not in values.members:
+            needs = f"schedule {name} needs {knob} to be" if knob in own else f"{knob} must be"
+            return f"{needs} {values.in_words}, not {str(knobs[knob]).lower()}"
+    if schedule.tiles and not any(
+        (knobs.get("block_m", m), knobs.get("block_n", n)) == (m, n) for m, n in schedule.tiles
+    ):
+        return f"schedule {name} needs one of the tiles {', '.join(f'{m}×{n}' for m, n in schedule.tiles)}"
+    if shape is not None and schedule.needs_16_bits and itemsize(shape["dtype"]) != 2:
+        return f"schedule {name} needs 16-bit operands"
+    if shape is not None and schedule.needs_few_rows:
+        # It reads the weights again for each row, 16 bytes at a time.
+        most = shape.get("groups", 1) + 1
+        if shape["m"] > most or shape["k"] * itemsize(shape["dtype"]) % 16:
+            return f"schedule {name} needs at most {most} rows, and a K that is a multiple of 16 bytes"
+    return None
+
+
+def is_legal(knobs: Mapping[str, Any], shape: Shape) -> bool:
+    return objection(knobs, shape) is None
+
+
+def check_knobs(knobs: Mapping[str, Any], shape: Shape | None = None) -> None:
+    if reason := objection(knobs, shape):
+        raise InputError(f"config: {reason}")
