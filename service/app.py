@@ -5,7 +5,7 @@ from fastapi import FastAPI
 from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.store.store import Store
 from tiletune.service import dashboard, errors
-from tiletune.service.api import best, docs, health, records, runs, winners
+from tiletune.service.api import best, diff, docs, health, records, runs, winners
 from tiletune.service.guard import Guard
 from tiletune.service.metrics import Meter, Metrics
 from tiletune.service.models.common import Refusal
@@ -30,7 +30,7 @@ def create_app(store: Store, *, token: str | None = None, read_only: bool = Fals
     errors.install(app)
     app.add_middleware(Guard, any_host=token is not None)
     app.add_middleware(Meter, metrics=app.state.metrics)
-    for routes in (health, best, records, winners, runs, docs):
+    for routes in (health, best, records, winners, diff, runs, docs):
         app.include_router(routes.router)
     dashboard.install(app)
     return app

@@ -15,6 +15,7 @@ COMMANDS = {
     "best": "best",
     "trials": "trials",
     "validate": "validate",
+    "diff": "diff",
     "bench": "bench",
     "replay": "replay",
     "serve": "serve",

@@ -86,6 +86,13 @@ def among(column: sa.ColumnElement[int], ids: Sequence[int]) -> sa.ColumnElement
     return column.in_(sa.bindparam(None, list(ids), sa.BigInteger(), expanding=True, literal_execute=True))
 
 
+def within(kernel: str | None, device: str | None) -> list[sa.ColumnElement[bool]]:
+    """Conditions on the shapes table, in the form of its index. None is any kernel, or any device's name."""
+    models = t.devices.alias()
+    named = t.shapes.c.device_id.in_(sa.select(models.c.id).where(models.c.name == device))
+    return [*([] if kernel is None else [t.shapes.c.kernel == kernel]), *([] if device is None else [named])]
+
+
 def upsert(connection: sa.Connection, table: sa.Table) -> Any:
     """An INSERT with `on_conflict_do_nothing` and `on_conflict_do_update`, in the connection's dialect."""
     return getattr(sa.dialects, connection.dialect.name).insert(table)

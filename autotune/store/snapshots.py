@@ -20,10 +20,7 @@ _ENVIRONMENT = operator.attrgetter(*(column.name for column in rows.ENVIRONMENT)
 
 
 def take(connection: sa.Connection, kernel: str | None, device: str | None, everything: bool) -> Snapshot:
-    filters = {t.shapes.c.kernel: kernel, t.devices.c.name: device}
-    query = evidence.STUDIES.where(
-        *(column == value for column, value in filters.items() if value is not None)
-    )
+    query = evidence.STUDIES.where(*rows.within(kernel, device))
     found = (record for _, record in _records(connection, query, everything) if record)
     records = sorted(found, key=lambda record: place(record.study))
     return replace(without_studies(connection, kernel, device), studies=records)

@@ -42,6 +42,7 @@ from tiletune.autotune.values.records import (
     now,
 )
 from tiletune.autotune.values.schema import Schema
+from tiletune.autotune.values.setups import SetupUse
 from tiletune.autotune.values.stored import (
     Changes,
     Merged,
@@ -215,6 +216,11 @@ class Store:
         """The kernel's other studies that have a winner, newest first."""
         with self._database.reading() as connection:
             return studies.related(connection, study.kernel, self._find(connection, study), limit)
+
+    def setups(self, kernel: str | None = None, device: str | None = None) -> list[SetupUse]:
+        """The versions that each kernel was measured under on each device, the last used first."""
+        with self._database.reading() as connection:
+            return studies.setups(connection, kernel, device)
 
     def history(self, kernel: str, shape: Shape, device: Device) -> list[tuple[Study, Trial]]:
         """A shape's trials over all versions and environments, oldest first."""

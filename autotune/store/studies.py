@@ -11,6 +11,7 @@ from tiletune.autotune.store import tables as t
 from tiletune.autotune.store.registry import environment_id, find_or_add
 from tiletune.autotune.values.mappings import Shape, digest
 from tiletune.autotune.values.records import Device, Study, Workload
+from tiletune.autotune.values.setups import Setup, SetupUse
 
 
 class StudyIds(NamedTuple):
@@ -85,6 +86,22 @@ def related(connection: sa.Connection, kernel: str, but: StudyIds | None, limit:
         .order_by(t.winners.c.measured_at.desc(), t.winners.c.trial_id.desc())
     )
     return [rows.study(row) for row in connection.execute(query.limit(limit))]
+
+
+def setups(connection: sa.Connection, kernel: str | None, device: str | None) -> list[SetupUse]:
+    keys = (t.shapes.c.kernel, t.devices.c.name, t.studies.c.version, *rows.ENVIRONMENT)
+    last = sa.func.max(t.studies.c.last_trial_at).label("last")
+    query = (
+        sa.select(*keys, sa.func.count().label("shapes"), last)
+        .select_from(rows.STUDIES)
+        .where(t.studies.c.last_trial_at.is_not(None), *rows.within(kernel, device))
+        .group_by(*keys)
+        .order_by(last.desc(), *keys)
+    )
+    return [
+        SetupUse(row.kernel, row.name, Setup(row.version, rows.environment(row)), row.shapes, row.last)
+        for row in connection.execute(query)
+    ]
 
 
 def finish_search(connection: sa.Connection, study_id: int, search: str) -> None:

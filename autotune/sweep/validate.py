@@ -11,10 +11,10 @@ from tiletune.autotune.sweep.progress import Observer, Report, for_each
 from tiletune.autotune.sweep.session import ShapeRequest, ShapeSession
 from tiletune.autotune.sweep.subjects import Load
 from tiletune.autotune.sweep.tune import Options, Sweep
-from tiletune.autotune.sweep.verdicts import change, tuned_figure, verdict_for
 from tiletune.autotune.values.errors import InputError, KernelError, StoreError, TiletuneError
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Phase, Status, Study, Trial, Validation, Verdict, Winner
+from tiletune.autotune.values.verdicts import change, tuned_figure, verdict_for
 from tiletune.autotune.values.work import InputsKey
 from tiletune.autotune.workers.pool import WorkerPool
 

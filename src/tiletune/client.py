@@ -12,6 +12,7 @@ import httpx
 from tiletune.autotune.values.errors import TiletuneError
 from tiletune.autotune.values.mappings import spell
 from tiletune.service.models.answers import Answer, Answers
+from tiletune.service.models.diff import Diff
 from tiletune.service.models.records import Device, Devices, Kernel, Kernels, Trial, Trials
 from tiletune.service.models.runs import Run, Runs
 
@@ -92,6 +93,10 @@ class Client:
         """Every trial that matches `status`, `run`, `device` and shape fields, over all pages."""
         for page in self._pages("/v1/trials", {"kernel": kernel, **filters}):
             yield from Trials(**page).items
+
+    def diff(self, old: str | None = None, new: str | None = None, **filters: str) -> Diff:
+        """What changed between two sets of versions, by default the last two. Filters: `kernel`, `device`."""
+        return Diff(**self._get("/v1/diff", {"old": old, "new": new, **filters}))
 
     def runs(self, state: str | None = None) -> Iterator[Run]:
         """Newest first, and without their results, which `run` gives."""

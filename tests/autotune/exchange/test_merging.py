@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from support.made_up import GPU, NEW, OLD, SCHEMA, config, failed, passed, study, winning_block
-from tiletune.autotune.sweep.verdicts import tuned_figure
 from tiletune.autotune.values.records import Timing
 from tiletune.autotune.values.stored import Merged
+from tiletune.autotune.values.verdicts import tuned_figure
 
 
 @pytest.mark.parametrize(("everything", "trials"), [(False, 7), (True, 9)])

@@ -10,10 +10,10 @@ import sqlalchemy as sa
 from support.made_up import study
 from tiletune.autotune.store import tables
 from tiletune.autotune.store.store import Store
-from tiletune.autotune.sweep.verdicts import change, tuned_figure, verdict_for
 from tiletune.autotune.values import evidence
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Device, Environment, Phase, Status, Trial, Winner
+from tiletune.autotune.values.verdicts import change, tuned_figure, verdict_for
 
 STORE = "tl.store(out + places, result,"
 
