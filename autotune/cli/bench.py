@@ -1,6 +1,5 @@
 """`tiletune bench`"""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,8 +13,9 @@ from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.bench import Benchmark, bench
 from tiletune.autotune.sweep.session import ShapeRequest
-from tiletune.autotune.sweep.subjects import load_as_stored, winners_to_check
+from tiletune.autotune.sweep.subjects import load_named, winners_to_check
 from tiletune.autotune.values.errors import InputError, KernelError
+from tiletune.autotune.values.work import LoadedKernel
 from tiletune.autotune.workers.pool import WorkerPool
 
 
@@ -51,10 +51,12 @@ def command(
 
 def _tuned_here(store: Store, pool: WorkerPool) -> list[ShapeRequest]:
     """A kernel that can no longer be loaded is left out, with a notice."""
-    load, requests = functools.partial(load_as_stored, store, pool), {}
-    for winner in (
-        w for w in winners_to_check(WinnerLookup(store), pool, load) if w.study.device in pool.devices
-    ):
+    lookup, requests = WinnerLookup(store), {}
+
+    def load(name: str) -> LoadedKernel:
+        return load_named(pool, lookup.schema(name))
+
+    for winner in (w for w in winners_to_check(lookup, pool, load) if w.study.device in pool.devices):
         study = winner.study
         try:
             kernel = load(study.kernel)

@@ -21,7 +21,7 @@ from tiletune.autotune.suites.read import read_suite
 from tiletune.autotune.sweep.progress import Observer
 from tiletune.autotune.sweep.session import ShapeRequest
 from tiletune.autotune.values.catalog import builtin_schemas, installed_targets
-from tiletune.autotune.values.errors import InputError, StoreError, unknown
+from tiletune.autotune.values.errors import InputError, unknown
 from tiletune.autotune.workers.pool import WorkerPool
 
 _LINE_EVERY_S = 10.0
@@ -131,16 +131,13 @@ def recorded_run(store: Store, kind: str, request: Mapping[str, Any]) -> Iterato
         TimeElapsedColumn(),
         TextColumn("{task.fields[left]}", markup=False),
     )
-    run = CommandRun(store.begin_run(kind, dict(request)), Progress(*columns, console=errors, transient=True))
-    run.bar.add_task("", total=None, left="")
-    try:
-        with run.bar if errors.is_terminal else contextlib.nullcontext():
-            yield run
-    except BaseException as error:
-        interrupted = isinstance(error, KeyboardInterrupt)
-        with contextlib.suppress(StoreError):  # the first error is the one to show
-            store.end_run(run.id, "cancelled" if interrupted else "failed", error=str(error))
-        if interrupted:
+    with store.own_run(kind, request) as stored:
+        run = CommandRun(stored.id, Progress(*columns, console=errors, transient=True))
+        run.bar.add_task("", total=None, left="")
+        try:
+            with run.bar if errors.is_terminal else contextlib.nullcontext():
+                yield run
+        except KeyboardInterrupt:
             notice("Interrupted. The trials so far are stored; the same command goes on from there.")
-        raise
-    store.end_run(run.id, "done", run.results)
+            raise
+        stored.results = run.results

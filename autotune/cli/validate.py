@@ -1,6 +1,5 @@
 """`tiletune validate`"""
 
-import functools
 from collections import Counter
 from typing import Annotated
 
@@ -13,9 +12,10 @@ from tiletune.autotune.cli.running import announce, open_results, recorded_run
 from tiletune.autotune.exchange.destination import Destination
 from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.store.location import locate
-from tiletune.autotune.sweep.subjects import load_as_stored, winners_to_check
+from tiletune.autotune.sweep.subjects import load_named, winners_to_check
 from tiletune.autotune.sweep.validate import validate, validation_json
 from tiletune.autotune.values.records import Validation, Verdict
+from tiletune.autotune.values.work import LoadedKernel
 from tiletune.autotune.workers.pool import WorkerPool
 
 _REGRESSIONS = (Verdict.SLOWER, Verdict.BROKEN)
@@ -41,7 +41,10 @@ def command(
         lookup = WinnerLookup(store)
         loaded = pool.load(kernel) if kernel and ":" in kernel else None
         name = loaded.schema.name if loaded else lookup.schema(kernel).name if kernel else None
-        load = (lambda _: loaded) if loaded else functools.partial(load_as_stored, store, pool)
+
+        def load(name: str) -> LoadedKernel:
+            return loaded or load_named(pool, lookup.schema(name))
+
         winners = winners_to_check(lookup, pool, load, name)
         # A winner that needed a longer limit to be tuned is not broken for needing it now.
         if timeout is None:

@@ -30,6 +30,8 @@ def _describe(value: Any, depth: int) -> Any:
     if isinstance(value, torch.Tensor):
         if value.layout is not torch.strided:
             return value.dtype, *value.shape, value.layout
+        if torch.compiler.is_dynamo_compiling():  # it sees no address, and resolves lazy views itself
+            return value.dtype, *value.shape, value.stride(), 0, False, False
         offset = value.storage_offset() * value.itemsize % _ALIGNMENT
         return value.dtype, *value.shape, value.stride(), offset, value.is_conj(), value.is_neg()
     if isinstance(value, enum.Enum):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,10 +11,42 @@ from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.schema import Schema
 
 MAX_CONFIGS = 1_000_000
+# Listing a larger space, and forecasting all of it, would cost more than the trials.
+SAMPLED_ABOVE = 20_000
+_SAMPLE = 8192
 
 
 def combinations(space: Mapping[str, Sequence[Any]]) -> Iterator[Config]:
     return (Config(zip(space, values, strict=True)) for values in itertools.product(*space.values()))
+
+
+def size_of(kernel: str, space: Mapping[str, Sequence[Any]]) -> int:
+    if (size := math.prod(map(len, space.values()))) > MAX_CONFIGS:
+        raise InputError(f"{kernel} has {size:,} configurations; the limit is {MAX_CONFIGS:,}. Use --set")
+    return size
+
+
+def sample(schema: Schema, shape: Shape, space: Mapping[str, Sequence[Any]]) -> list[Config]:
+    """Legal configurations drawn by lot, the same each time. Where few are legal, it finds them all."""
+    size, chance, moved = size_of(schema.name, space), random.Random(0), dict[int, int]()
+
+    def shuffled() -> Iterator[Config]:
+        """Fisher and Yates's shuffle, one step at a time."""
+        for drawn in range(size):
+            place = chance.randrange(drawn, size)
+            number, moved[place] = moved.get(place, place), moved.pop(drawn, drawn)
+            config = {}
+            for knob, values in space.items():
+                number, digit = divmod(number, len(values))
+                config[knob] = values[digit]
+            yield Config(config)
+
+    return list(itertools.islice((c for c in shuffled() if schema.allows(c, shape)), _SAMPLE))
+
+
+def beside(space: Mapping[str, Sequence[Any]], config: Config) -> Iterator[Config]:
+    """Those that differ from it in one knob at most."""
+    return (config.replace({knob: value}) for knob, values in space.items() for value in values)
 
 
 def candidates(
@@ -21,10 +54,7 @@ def candidates(
 ) -> list[Config]:
     """The legal configurations, with the knobs in `fixed` held to the values given there."""
     space = {**schema.space, **fixed} if shortlist is None else fixed
-    if (size := math.prod(map(len, space.values()))) > MAX_CONFIGS:
-        raise InputError(
-            f"{schema.name} has {size:,} configurations; the limit is {MAX_CONFIGS:,}. Use --set"
-        )
+    size_of(schema.name, space)
     configs: Iterable[Config] = combinations(space)
     if shortlist is not None:
         overrides = list(configs)

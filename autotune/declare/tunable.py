@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import itertools
 import pkgutil
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -74,8 +76,24 @@ class Tunable:
     served_by: str | None = None
     _chosen: Memo[Config] = field(default_factory=Memo, init=False, repr=False)
 
+    def __post_init__(self) -> None:
+        self._number = next(_numbers)
+        _declared[self._number] = self
+        self._positional = tuple(
+            name
+            for name, p in inspect.signature(self.launch).parameters.items()
+            if p.kind is p.POSITIONAL_OR_KEYWORD or p.kind is p.POSITIONAL_ONLY
+        )
+
     def __call__(self, *args: Any, config: Knobs | None = None, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self.launch(*args, **kwargs, **self._choose_while_compiling(args, kwargs, config))
         return self.launch(*args, **kwargs, **self.choose(args, kwargs, config))
+
+    def _choose_while_compiling(self, args: Sequence[Any], kwargs: Knobs, config: Knobs | None) -> Knobs:
+        """The look-up runs once, outside the graph. What it depends on is pinned, and so guarded."""
+        seen, given = self._seen(args, kwargs), None if config is None else tuple(config.items())
+        return dict(_knobs_for_graph(*_pinned((self._number, seen, _device_of(args, kwargs), given))))
 
     @functools.cached_property
     def version(self) -> str:
@@ -84,7 +102,7 @@ class Tunable:
 
     def choose(self, args: Sequence[Any], kwargs: Knobs, config: Knobs | None = None) -> Config:
         """The configuration for these arguments: a dictionary hit after the first call like this one."""
-        seen = tuple(self.key(*args, **kwargs).items()) if self.key else self._signature(args, kwargs)
+        seen = self._seen(args, kwargs)
         try:
             memo_key = (seen, _device_of(args, kwargs), None if config is None else tuple(config.items()))
             return self._chosen[memo_key]
@@ -94,12 +112,19 @@ class Tunable:
             return self.explain(args, kwargs, config).config
 
     def explain(self, args: Sequence[Any], kwargs: Knobs, config: Knobs | None = None) -> Explanation:
-        shape = self.schema.parse(self.key(*args, **kwargs)) if self.key else None
-        device = runtime.describe(_device_of(args, kwargs))
+        return self.explain_seen(self._seen(args, kwargs), _device_of(args, kwargs), config)
+
+    def _seen(self, args: Sequence[Any], kwargs: Knobs) -> tuple[Any, ...]:
+        """All that a call is matched by: its shape's items, or with no `key` its signature."""
+        return tuple(self.key(*args, **kwargs).items()) if self.key else self._signature(args, kwargs)
+
+    def explain_seen(self, seen: tuple[Any, ...], place: torch.device, config: Knobs | None) -> Explanation:
+        shape = self.schema.parse(dict(seen)) if self.key else None
+        device = runtime.describe(place)
         explained = functools.partial(Explanation, self.schema.name, shape)
         if isinstance(config, Mapping) and config.keys() >= self.schema.space.keys():
             return explained(self.complete(config, shape, device), "config")
-        signature = None if self.key else self.call_signature(args, kwargs)
+        signature = None if self.key else signature_text(seen)
         call = Query(self.schema, lambda: self.version, device.name, runtime.environment(), shape, signature)
         finding = resolver.find(call, is_chosen=config is not None)
         answer = finding.answer
@@ -166,10 +191,35 @@ class Tunable:
         return signature_text(self._signature(args, kwargs))
 
     def _signature(self, args: Sequence[Any], kwargs: Knobs) -> tuple[Any, ...]:
-        if kwargs:
-            bound = inspect.signature(self.launch).bind_partial(*args, **kwargs)
-            args, kwargs = bound.args, bound.kwargs
-        return call_signature(args, kwargs)
+        """An argument counts the same whether it is given by position or by name."""
+        ordered, named = list(args), dict(kwargs)
+        for name in self._positional[len(args) :]:
+            if name not in named:
+                break
+            ordered.append(named.pop(name))
+        return call_signature(ordered, named)
+
+
+_numbers = itertools.count()
+_declared: weakref.WeakValueDictionary[int, Tunable] = weakref.WeakValueDictionary()
+
+
+def _knobs_for_graph(number: int, seen: tuple[Any, ...], device: torch.device, given: Any) -> tuple[Any, ...]:
+    config = None if given is None else dict(given)
+    return tuple(_declared[number].explain_seen(seen, device, config).config.items())
+
+
+# As `torch.compiler.assume_constant_result` marks it, which would import the compiler in every program.
+_knobs_for_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _pinned(value: Any) -> Any:
+    """With each symbolic number fixed at its present value."""
+    if isinstance(value, tuple | list):
+        return tuple([_pinned(item) for item in value])
+    if isinstance(value, (int, float)):
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    return value
 
 
 def _device_of(args: Sequence[Any], kwargs: Knobs) -> torch.device:

@@ -76,6 +76,10 @@ class Resolver:
         self._lookup, self._preloaded = lookup, True
         memo.forget_all()
 
+    def read_again(self) -> None:
+        self._opened = False
+        memo.forget_all()
+
     def _follow_settings(self) -> None:
         settings = tuple(map(os.environ.get, _SETTINGS))
         if settings == self._settings:
@@ -135,6 +139,12 @@ def find(query: Query, is_chosen: bool = False) -> Finding:
     """Where the caller has chosen knobs, the call lacks no winner, and is neither recorded nor warned."""
     with _lock:
         return _resolver.find(query, is_chosen)
+
+
+def read_again() -> None:
+    """This process has stored results, which its next calls should see unless it has preloaded."""
+    with _lock:
+        _resolver.read_again()
 
 
 def preload(source: str | Path | None = None) -> None:

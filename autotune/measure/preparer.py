@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tiletune.autotune.declare.loading import declared_in, load
-from tiletune.autotune.declare.space import candidates, combinations
+from tiletune.autotune.declare.space import SAMPLED_ABOVE, beside, candidates, combinations, sample, size_of
 from tiletune.autotune.measure.case import users_code
 from tiletune.autotune.measure.compiling import compile_job
 from tiletune.autotune.measure.failures import reason
@@ -40,16 +40,34 @@ class Preparer(PreparerCalls):
         return [f"{place}:{name}" for name in declared_in(place)]
 
     def plan(
-        self, target: str, shape: Shape, device: Device, fixed: Mapping[str, Sequence[Any]]
+        self, target: str, shape: Shape, device: Device, fixed: Mapping[str, Sequence[Any]], may_sample: bool
     ) -> SearchPlan:
         kernel = load(target)
         with users_code(kernel, "where, default or shortlist", shape):
             shortlist = kernel.shortlist(shape, device) if kernel.shortlist else None
-            configs = candidates(kernel.schema, shape, fixed, shortlist)
+            schema, space = kernel.schema, {**kernel.schema.space, **fixed}
+            is_sample = may_sample and shortlist is None and size_of(schema.name, space) > SAMPLED_ABOVE
+            configs = (
+                sample(schema, shape, space) if is_sample else candidates(schema, shape, fixed, shortlist)
+            )
             if shortlist is not None and not configs:  # the values asked for lie outside the shortlist
                 configs = [kernel.complete(given, shape, device) for given in combinations(fixed)]
             default = kernel.complete({}, shape, device)
-        return SearchPlan(configs, shortlist is not None, default, self.workload(target, shape))
+        return SearchPlan(configs, shortlist is not None, default, self.workload(target, shape), is_sample)
+
+    def around(
+        self, target: str, shape: Shape, fixed: Mapping[str, Sequence[Any]], known: Sequence[Config]
+    ) -> list[Config]:
+        """Of the `known` configurations and the neighbours of the first, those that the search may try."""
+        kernel = load(target)
+        space = {**kernel.schema.space, **fixed}
+        inside = (
+            config
+            for config in (*known, *beside(space, known[0]))
+            if config.keys() == space.keys() and all(config[knob] in space[knob] for knob in space)
+        )
+        with users_code(kernel, "where", shape):
+            return [config for config in dict.fromkeys(inside) if kernel.schema.allows(config, shape)]
 
     def workload(self, target: str, shape: Shape) -> Workload:
         kernel = load(target)

@@ -1,5 +1,6 @@
 """The database, as the rest of tiletune sees it."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -27,6 +28,7 @@ from tiletune.autotune.store.queue import RunQueue
 from tiletune.autotune.store.stats.stats import Stats
 from tiletune.autotune.store.studies import StudyIds
 from tiletune.autotune.store.trials import append
+from tiletune.autotune.values.errors import StoreError
 from tiletune.autotune.values.evidence import ShapeEvidence
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import (
@@ -41,6 +43,7 @@ from tiletune.autotune.values.records import (
     Workload,
     now,
 )
+from tiletune.autotune.values.runs import OwnRun
 from tiletune.autotune.values.schema import Schema
 from tiletune.autotune.values.setups import SetupUse
 from tiletune.autotune.values.stored import (
@@ -297,6 +300,19 @@ class Store:
     def merge(self, snapshot: Snapshot) -> Merged:
         """Merging the same snapshot again changes nothing, or finishes a merge that was cut short."""
         return merging.merge(self._database, snapshot)
+
+    @contextlib.contextmanager
+    def own_run(self, kind: str, request: Mapping[str, Any]) -> Iterator[OwnRun]:
+        """Begins a run, and stores how it ends."""
+        run = OwnRun(self.begin_run(kind, request))
+        try:
+            yield run
+        except BaseException as error:
+            state = "cancelled" if isinstance(error, KeyboardInterrupt) else "failed"
+            with contextlib.suppress(StoreError):  # the first error is the one to show
+                self.end_run(run.id, state, error=str(error))
+            raise
+        self.end_run(run.id, "done", run.results)
 
     def begin_run(self, kind: str, request: Mapping[str, Any]) -> int:
         """A run that this process does itself, at once."""

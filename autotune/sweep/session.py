@@ -56,10 +56,13 @@ class ShapeSession:
     def _target(self) -> str:
         return self.request.kernel.schema.target
 
-    def plan(self, fixed: Mapping[str, Sequence[Any]]) -> SearchPlan:
+    def plan(self, fixed: Mapping[str, Sequence[Any]], may_sample: bool) -> SearchPlan:
         return self.pool.prepare(
-            PreparerCalls.plan, self._target, self.request.shape, self.worker.device, fixed
+            PreparerCalls.plan, self._target, self.request.shape, self.worker.device, fixed, may_sample
         )
+
+    def around(self, fixed: Mapping[str, Sequence[Any]], known: Sequence[Config]) -> list[Config]:
+        return self.pool.prepare(PreparerCalls.around, self._target, self.request.shape, fixed, known)
 
     def workload(self) -> Workload:
         return self.pool.prepare(PreparerCalls.workload, self._target, self.request.shape)
@@ -90,11 +93,8 @@ class ShapeSession:
         self, inputs: InputsKey, configs: Sequence[Config], phase: Phase, timeout_s: float | None = None
     ) -> list[Trial]:
         """Compiles and checks each configuration, in the order given. Stores nothing."""
-        limit_s = timeout_s or self.pool.timeout_s
-        compiled = self.pool.compiled(self.worker, inputs, configs, limit_s)
-        trials = (self.worker.trial(inputs, c, limit_s) if isinstance(c, Config) else c for c in compiled)
-        by_config = {trial.config: dataclasses.replace(trial, phase=phase) for trial in trials}
-        return [by_config[config] for config in configs]
+        trials = self.pool.check(self.worker, inputs, configs, timeout_s or self.pool.timeout_s)
+        return [dataclasses.replace(trial, phase=phase) for trial in trials]
 
     def check_winner(self, inputs: InputsKey, config: Config, phase: Phase, tuned: Trial) -> Trial:
         """One that runs out of a short limit gets the full one, so that only a hang counts against it."""

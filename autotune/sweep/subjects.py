@@ -7,24 +7,34 @@ from collections.abc import Callable, Sequence
 from tiletune.autotune.lookup.matching import Freshness
 from tiletune.autotune.lookup.targets import stored_target
 from tiletune.autotune.lookup.winners import WinnerLookup
-from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.catalog import installed_targets
 from tiletune.autotune.values.errors import InputError, KernelError, StoreError, TiletuneError
 from tiletune.autotune.values.evidence import ShapeEvidence
 from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.records import Device, Winner
+from tiletune.autotune.values.schema import Schema
 from tiletune.autotune.values.work import LoadedKernel
 from tiletune.autotune.workers.pool import WorkerPool
 
 Load = Callable[[str], LoadedKernel]
 
 
-def load_as_stored(store: Store, pool: WorkerPool, name: str) -> LoadedKernel:
-    target = name if name in installed_targets() else stored_target(store.kernels()[name].schema)
+def load_named(pool: WorkerPool, stored: Schema) -> LoadedKernel:
+    """The kernel of that name: an installed one, or the one from where it was last run."""
+    target = stored.name if stored.name in installed_targets() else stored_target(stored)
     kernel = pool.load(target)
-    if kernel.schema.name != name:
+    if kernel.schema.name != stored.name:
         raise KernelError(f"{target} is now called {kernel.schema.name}")
     return kernel
+
+
+def excuse_for(winner: Winner, pool: WorkerPool) -> str | None:
+    """Why no edit could make it run here, if that is so."""
+    if winner.study.device not in pool.devices:
+        return f"this machine has no {winner.study.device.name}"
+    if winner.trial.check != "reference":
+        return "a kernel under triton_autotune runs only in its own program"
+    return None
 
 
 def winners_to_check(

@@ -1,13 +1,15 @@
 """Tuning: the way of a trial, from proposal to the database."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tiletune.autotune.search.space import USUAL_TRIALS
 from tiletune.autotune.search.strategies import SearchSpace, Strategy, make_strategy
+from tiletune.autotune.search.widening import Widening
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.finals import FINAL_SEED, hold_finals
 from tiletune.autotune.sweep.priors import read_priors
@@ -111,16 +113,20 @@ class Sweep:
     def tune_shape(self, session: ShapeSession, report: Report) -> Result:
         store, study = session.store, session.study
         plan = self._plan(session)
-        legal = set(plan.candidates)
-        incumbent, broken = _check_incumbent(session, legal)
+        incumbent, broken = _check_incumbent(session, set(plan.candidates))
         every = store.study_trials(study)
         believed = trusted(every)
+        budget = self._budget(study.device, len(plan.candidates))
+        since = [believed[0].uid] if len(believed) < len(every) else []
+        listed = sorted(config.to_json() for config in plan.candidates)
+        search = digest(self.options.strategy, str(budget), *listed, *since)
+        if plan.is_sample and believed:
+            known = session.around(self._fixed(session), [trial.config for trial in believed])
+            plan = replace(plan, candidates=[*plan.candidates, *known])
+        legal = set(plan.candidates)
         latest = {t.config: t for t in believed if t.config in legal}
         again = [c for c, t in latest.items() if self._is_worth_another_try(t, session.pool.timeout_s)]
         stored = latest.keys() - again
-        budget = self._budget(study.device, len(legal))
-        since = [believed[0].uid] if len(believed) < len(every) else []
-        search = digest(self.options.strategy, str(budget), *sorted(c.to_json() for c in legal), *since)
         finished = store.search_finished(study, search) and not again and not self.options.again
         if not finished:
             strategy = self._strategy(session, plan, budget, again)
@@ -136,7 +142,9 @@ class Sweep:
             store.save_kernel(session.request.kernel.schema, study.version)
             store.note_device(study.device, study.environment)
         winner = store.winner(study)
-        final = {t.config: t for t in trusted(store.study_trials(study)) if t.config in legal}
+        final = {
+            t.config: t for t in trusted(store.study_trials(study)) if t.config in legal or t.config in latest
+        }
         return Result(
             session.request,
             study,
@@ -176,14 +184,17 @@ class Sweep:
         cut_short = trial.status is Status.TIMEOUT and (trial.timeout_s or 0.0) < timeout_s
         return cut_short or (self.options.retry_failed and not trial.ok)
 
-    def _plan(self, session: ShapeSession) -> SearchPlan:
+    def _fixed(self, session: ShapeSession) -> dict[str, list[Any]]:
         schema = session.request.kernel.schema
-        fixed = {
+        return {
             knob: list(dict.fromkeys(schema.parse_knob(knob, value) for value in values))
             for knob, values in self.options.fixed.items()
             if knob in schema.space
         }
-        plan = session.plan(fixed)
+
+    def _plan(self, session: ShapeSession) -> SearchPlan:
+        schema, fixed = session.request.kernel.schema, self._fixed(session)
+        plan = session.plan(fixed, may_sample=not self._is_exhaustive)
         if not plan.candidates:
             held = f" with {Config(fixed)}" if fixed else ""
             raise InputError(f"no configuration of {schema.name}{held} is legal for {session.request.shape}")
@@ -199,7 +210,7 @@ class Sweep:
         priors = read_priors(session.store, session.request.kernel.schema, session.study)
         compiled = self._compiled[session.study.kernel]
         compiled.update(priors.compiled)
-        inputs = SearchSpace(
+        space = SearchSpace(
             plan.candidates,
             budget,
             first=[*again, plan.default],
@@ -207,7 +218,10 @@ class Sweep:
             ranking=plan.candidates if plan.ranked else (),
             is_compiled=compiled.__contains__,
         )
-        return make_strategy(self.options.strategy, inputs)
+        make = functools.partial(make_strategy, self.options.strategy)
+        if plan.is_sample:
+            return Widening(space, make, functools.partial(session.around, self._fixed(session)))
+        return make(space)
 
 
 def _check_incumbent(session: ShapeSession, candidates: set[Config]) -> tuple[Config | None, Trial | None]:

@@ -9,7 +9,7 @@ from typing import Any
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.progress import Observer, Report, for_each
 from tiletune.autotune.sweep.session import ShapeRequest, ShapeSession
-from tiletune.autotune.sweep.subjects import Load
+from tiletune.autotune.sweep.subjects import Load, excuse_for
 from tiletune.autotune.sweep.tune import Options, Sweep
 from tiletune.autotune.values.errors import InputError, KernelError, StoreError, TiletuneError
 from tiletune.autotune.values.mappings import Config
@@ -37,10 +37,8 @@ def validate(
 
     def judge(winner: Winner, report: Report) -> Validation:
         study, skipped = winner.study, functools.partial(Validation, winner, Verdict.SKIPPED)
-        if study.device not in pool.devices:
-            return skipped(f"this machine has no {study.device.name}", excused=True)
-        if winner.trial.check != "reference":
-            return skipped("only its own program can run it: use `tiletune run --validate`", excused=True)
+        if excuse := excuse_for(winner, pool):
+            return skipped(excuse, excused=True)
         kernel = load(study.kernel)
         try:
             request = ShapeRequest(kernel, kernel.schema.parse(study.shape), winner.workload.name)

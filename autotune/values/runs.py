@@ -58,3 +58,11 @@ class WorkerRecord:
     devices: list[str]
     triton: str
     kernels: list[str]
+
+
+@dataclass
+class OwnRun:
+    """A run that this process does itself. Its `results` are stored when it ends."""
+
+    id: int
+    results: list[Any] | None = None

@@ -29,12 +29,16 @@ class InputsKey:
 
 @dataclass(frozen=True)
 class SearchPlan:
-    """What can be tried for a shape. Where `ranked`, the kernel's model put the best `candidates` first."""
+    """What can be tried for a shape. Where `ranked`, the kernel's model put the best `candidates` first.
+
+    Where `is_sample`, they are a part of a large space, and a search adds the neighbours of its best.
+    """
 
     candidates: list[Config]
     ranked: bool
     default: Config
     workload: Workload
+    is_sample: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,8 +67,11 @@ class PreparerCalls(Protocol):
     def describe(self, target: str) -> LoadedKernel: ...
     def targets_in(self, place: str) -> list[str]: ...
     def plan(
-        self, target: str, shape: Shape, device: Device, fixed: Mapping[str, Sequence[Any]]
+        self, target: str, shape: Shape, device: Device, fixed: Mapping[str, Sequence[Any]], may_sample: bool
     ) -> SearchPlan: ...
+    def around(
+        self, target: str, shape: Shape, fixed: Mapping[str, Sequence[Any]], known: Sequence[Config]
+    ) -> list[Config]: ...
     def workload(self, target: str, shape: Shape) -> Workload: ...
     def complete(self, target: str, shape: Shape, device: Device, config: Config) -> Config: ...
     def load(self, target: str) -> None: ...

@@ -115,6 +115,15 @@ class WorkerPool:
                     Trial(config, failure[0], detail=failure[1], timeout_s=timeout_s) if failure else config
                 )
 
+    def check(
+        self, worker: DeviceWorker, inputs: InputsKey, configs: Sequence[Config], timeout_s: float
+    ) -> list[Trial]:
+        """Compiles and checks each configuration. The trials come in the order given."""
+        compiled = self.compiled(worker, inputs, configs, timeout_s)
+        trials = (worker.trial(inputs, c, timeout_s) if isinstance(c, Config) else c for c in compiled)
+        by_config = {trial.config: trial for trial in trials}
+        return [by_config[config] for config in configs]
+
     def interrupt(self) -> None:
         """Calls off what the workers are doing. The pool can be used again, and imports kernels afresh."""
         self.compilers.cancel()

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import IO, Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from tiletune.autotune.values.errors import TiletuneError
+from tiletune.autotune.values.errors import InputError, TiletuneError
 from tiletune.autotune.values.records import Status
 from tiletune.autotune.workers.forkserver import MESSAGE_BYTES
 
@@ -23,6 +23,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 SETUP_TIMEOUT_S = 600.0
 _LOG_TAIL_BYTES = 2000
+_IN_WORKER = "_TILETUNE_IN_WORKER"
 
 
 class Cancelled(Exception):
@@ -39,12 +40,18 @@ class WorkerLostError(TiletuneError):
 
 class ForkServer:
     def __init__(self) -> None:
+        if _IN_WORKER in os.environ:
+            raise InputError(
+                "a kernel's file starts tuning while the tuner imports it: "
+                'put that under `if __name__ == "__main__":`'
+            )
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._lock = threading.Lock()
         settings = {
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
             "OMP_NUM_THREADS": "1",
+            _IN_WORKER: "1",
         }
         with theirs:
             # A session of its own keeps Ctrl-C from the workers, where it would look like a crash.

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tiletune import testing as testing
     from tiletune.autotune.declare.baselines import Prepared as Prepared
     from tiletune.autotune.declare.tunable import Keywords as Keywords
     from tiletune.autotune.declare.tunable import explain as explain
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from tiletune.kernels.gemm.api import grouped_gemm_list as grouped_gemm_list
     from tiletune.kernels.random.api import fill_random_ as fill_random_
     from tiletune.kernels.rope.api import rope_ as rope_
+    from tiletune.tuning import tune as tune
 
 _HOMES = {
     "Client": "client",
@@ -41,11 +43,14 @@ _HOMES = {
     "rope_": "kernels.rope.api",
     "triton_autotune": "autotune.dropin.autotuner",
     "tunable": "autotune.declare.tunable",
+    "tune": "tuning",
 }
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module("tiletune.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'tiletune' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"tiletune.{_HOMES[name]}"), name)

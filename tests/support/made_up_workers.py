@@ -12,6 +12,7 @@ from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Status, Timing, Trial, Workload
 from tiletune.autotune.values.schema import Schema
 from tiletune.autotune.values.work import LoadedKernel, Race, SearchPlan
+from tiletune.autotune.workers.pool import WorkerPool
 
 TARGET = "made_up.py:knobs"
 
@@ -50,7 +51,7 @@ class MadeUpWorkers:
     def prepare(self, method, *arguments):
         return getattr(self, method.__name__)(*arguments)
 
-    def plan(self, target, shape, device, fixed):
+    def plan(self, target, shape, device, fixed, may_sample):
         configs = candidates(self.kernel.schema, shape, fixed, None)
         return SearchPlan(configs, False, self.kernel.complete({}, shape, device), Workload())
 
@@ -66,6 +67,8 @@ class MadeUpWorkers:
 
     def compiled(self, worker, inputs, configs, timeout_s):
         return configs
+
+    check = WorkerPool.check
 
     def trial(self, inputs, config, timeout_s, best_us=None):
         outcome = self.outcome(self.kernel.version, inputs.shape["n"], config)
