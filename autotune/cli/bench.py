@@ -6,7 +6,7 @@ from typing import Any
 import typer
 
 from tiletune.autotune.cli import figures
-from tiletune.autotune.cli.options import AsJson, Database, Fields, OptionalKernel, Suite, Timeout
+from tiletune.autotune.cli.options import AllLengths, AsJson, Database, Fields, OptionalKernel, Suite, Timeout
 from tiletune.autotune.cli.output import brief, label_of, notice, print_json, print_line, print_table
 from tiletune.autotune.cli.running import announce, entries_of, open_results, recorded_run, requests_of
 from tiletune.autotune.lookup.winners import WinnerLookup
@@ -23,12 +23,13 @@ def command(
     kernel: OptionalKernel = None,
     fields: Fields = None,
     suite: Suite = None,
+    all_lengths: AllLengths = False,
     timeout: Timeout = None,
     db: Database = None,
     as_json: AsJson = False,
 ) -> None:
     """Time the winner, the default and the baselines side by side. With no shape: all that are tuned here."""
-    entries = entries_of(kernel, fields, suite, db) if kernel or suite else None
+    entries = entries_of(kernel, fields, suite, db, all_lengths) if kernel or suite else None
     with WorkerPool(timeout) as pool, Store.open(db) if entries else open_results(db, as_json) as store:
         requests = requests_of(pool, entries) if entries else _tuned_here(store, pool)
         announce(pool)

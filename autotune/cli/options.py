@@ -25,6 +25,9 @@ Fields = Annotated[list[str] | None, typer.Argument(metavar="FIELD=VALUE...", he
 Suite = Annotated[
     str | None, typer.Option(metavar="NAME_OR_FILE", help="A built-in suite, or a file of shapes.")
 ]
+AllLengths = Annotated[
+    bool, typer.Option("--all-lengths", help="Every length in a TunableOp list, not a spread of them.")
+]
 Timeout = Annotated[
     float | None, typer.Option(min=0.001, max=86_400, metavar="SECONDS", help="The limit on one trial (60).")
 ]

@@ -28,12 +28,12 @@ _LINE_EVERY_S = 10.0
 
 
 def entries_of(
-    kernel: str | None, fields: list[str] | None, suite: str | None, db: str | None
+    kernel: str | None, fields: list[str] | None, suite: str | None, db: str | None, all_lengths: bool
 ) -> list[Entry]:
     if (kernel is None) == (suite is None):
         raise InputError("give either KERNEL FIELD=VALUE... or --suite NAME_OR_FILE")
     if kernel is None:
-        return read_suite(suite or "")
+        return read_suite(suite or "", all_lengths)
     entry = Entry(kernel if ":" in kernel else _target_of(kernel, db), pairs(fields))
     if schema := builtin_schemas().get(kernel):
         entry.shape(schema)  # refuses a bad shape now, without waiting for torch

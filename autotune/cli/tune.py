@@ -9,6 +9,7 @@ import typer
 
 from tiletune.autotune.cli import figures
 from tiletune.autotune.cli.options import (
+    AllLengths,
     AsJson,
     Database,
     Fields,
@@ -35,6 +36,7 @@ def command(
     kernel: OptionalKernel = None,
     fields: Fields = None,
     suite: Suite = None,
+    all_lengths: AllLengths = False,
     model: Annotated[str | None, typer.Option(help="A config.json, its folder or a Hugging Face id.")] = None,
     tokens: Annotated[str, typer.Option(help="Token counts, for --model.")] = _TOKENS,
     tp: Annotated[int, typer.Option(min=1, help="Tensor-parallel size, for --model.")] = 1,
@@ -83,7 +85,11 @@ def command(
             raise InputError("--only, --tokens, --tp and --ep go with --model")
         counts = Field("--tokens", "ints", minimum=1).parse(as_typed("--tokens", tokens))
         options = Options(budget, strategy, knob_values(fix), retry_failed=retry_failed)
-        entries = model_suite(model, counts, tp, ep, only) if model else entries_of(kernel, fields, suite, db)
+        entries = (
+            model_suite(model, counts, tp, ep, only)
+            if model
+            else entries_of(kernel, fields, suite, db, all_lengths)
+        )
         if dry_run:
             own = [entry for entry in entries if entry.kernel not in builtin_schemas()]
             loaded = {e.kernel: r.kernel.schema for e, r in zip(own, requests_of(pool, own), strict=True)}

@@ -13,7 +13,6 @@ from tiletune.autotune.lookup.query import Query
 from tiletune.autotune.values.catalog import builtin_schemas, installed_targets
 from tiletune.autotune.values.errors import InputError, TiletuneError
 
-# The longest suite that `tiletune tune` reads.
 MAX_SHAPES = 10_000
 _LOCK_WAIT_S = 1.0
 _SUITE_OPENING = re.compile(rb'\s*\{.*"kernel"', re.IGNORECASE)
@@ -53,7 +52,7 @@ class Recorder:
                 if hash(row) in self._rows:
                     return
                 if len(self._rows) >= MAX_SHAPES:
-                    raise RecordingError(f"{self.path} holds {MAX_SHAPES} shapes, the limit for a suite")
+                    raise RecordingError(f"{self.path} holds {MAX_SHAPES} shapes, the limit for a recording")
                 file.write(b"\n" * ends_mid_line + row + b"\n")
         except OSError as error:
             raise RecordingError(f"cannot write {self.path}: {error.strerror}") from None

@@ -16,7 +16,6 @@ from tiletune.autotune.values.fields import Field
 
 __all__ = ["Entry", "builtin_suites", "parse_suite", "read_suite", "to_json_lines"]
 
-MAX_SHAPES = 10_000
 _BUILTIN = importlib.resources.files("tiletune.autotune.suites") / "builtin"
 _NAME = Field("name", "str")
 
@@ -25,28 +24,29 @@ def builtin_suites() -> list[str]:
     return sorted(f.name.removesuffix(".jsonl") for f in _BUILTIN.iterdir() if f.name.endswith(".jsonl"))
 
 
-def read_suite(name_or_path: str | Path) -> list[Entry]:
-    """Every row, those of built-in kernels checked. `Entry.shape` checks the others once they are loaded."""
+def read_suite(name_or_path: str | Path, all_lengths: bool = False) -> list[Entry]:
+    """Every row, those of built-in kernels checked. `Entry.shape` checks the others once they are loaded.
+
+    Of a GEMM that a TunableOp list has at many lengths, only a spread is kept unless `all_lengths` is set.
+    """
     source, path = str(name_or_path), Path(name_or_path)
     if source in builtin_suites():
         rows = json_lines.rows((_BUILTIN / f"{source}.jsonl").read_text("utf-8"), f"suite {source}")
         return _entries(rows, path)
     if source.isidentifier() and len(source) < 80 and not path.exists():
         raise unknown("suite or file", source, builtin_suites())
-    return parse_suite(read_text(path, "suite"), path)
+    return parse_suite(read_text(path, "suite"), path, all_lengths)
 
 
-def parse_suite(text: str, path: Path) -> list[Entry]:
+def parse_suite(text: str, path: Path, all_lengths: bool = False) -> list[Entry]:
     """`read_suite` for a file that has been read."""
-    return _entries(_rows(text, path), path)
+    return _entries(_rows(text, path, all_lengths), path)
 
 
 def _entries(rows: Iterable[tuple[str, dict[str, Any]]], path: Path) -> list[Entry]:
     entries: list[Entry] = []
     for place, row in rows:
         with blaming(place):
-            if len(entries) == MAX_SHAPES:
-                raise InputError(f"too many shapes: the limit for a suite is {MAX_SHAPES}")
             entries.append(_checked(_entry(row, place, path.parent)))
     if not entries:
         raise InputError(f"{path} holds no shapes")
@@ -57,9 +57,9 @@ def to_json_lines(entries: Iterable[Entry]) -> str:
     return "".join(json.dumps(entry.to_json()) + "\n" for entry in entries)
 
 
-def _rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def _rows(text: str, path: Path, all_lengths: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     if tunableop.recognises(text):
-        return tunableop.rows(text, str(path))
+        return tunableop.rows(text, str(path), all_lengths)
     if text.lstrip()[:1] in ("{", "") or path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
         return json_lines.rows(text, str(path))
     return spreadsheet.rows(text, str(path))

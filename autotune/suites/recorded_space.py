@@ -13,7 +13,6 @@ from tiletune.autotune.suites.table import Table, read_table
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.mappings import Config
 
-MAX_BYTES = 32 * 2**20
 MAX_ROWS = 500_000
 _FAILED = {"", "-", "inf", "infinity", "nan", "na", "n/a", "#n/a", "none", "null"}
 _WORDS = {"true": True, "false": False, "none": None, "": None}
@@ -22,7 +21,7 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 
 def read_space(path: Path) -> dict[Config, float | None]:
     """Each configuration's latency, or None where it failed. Repeated rows give their median."""
-    table = read_table(read_text(path, "recorded space", MAX_BYTES, MAX_ROWS), str(path), "ms")
+    table = read_table(read_text(path, "recorded space", MAX_ROWS), str(path), "ms")
     header, delimiter = [name.lower() for name in table.header], table.separator
     if len(set(header) - {""}) < len(set(table.header) - {""}):
         raise InputError(f"{path} has two columns whose names differ only in their case")

@@ -5,67 +5,119 @@ BLAS call, and torch gets the row-major C = A·B from such a call as Cᵀ = Bᵀ
 first size belong to our B and N, and the second to our A and M.
 """
 
+import itertools
 import logging
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
+from tiletune.autotune.suites.table import MAX_TITLE_LINES
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.fields import MAX_LIST
-from tiletune.autotune.values.mappings import Frozen
 
-_FIRST_LINE = re.compile(r'[\s"]*(?:Validator\W+[A-Z_]+VERSION|[A-Za-z]+TunableOp_\w)')
-_CELL = re.compile(r'[^,;"\s]+')
+MOST_LENGTHS = 32
+# The sides that a sequence's length can be: rows, a gradient's K, a decoding step's keys, attention's pairs.
+_LENGTH_SIDES = (("m",), ("k",), ("n",), ("m", "n"), ("m", "k"), ("n", "k"))
+_FIRST_LINE = re.compile(r"Validator,[A-Z_]+VERSION|[A-Z]+TunableOp_\w", re.IGNORECASE)
+_OPERATOR = re.compile(r"[A-Z]TunableOp_", re.IGNORECASE)
+_CELL = re.compile(r'[^,;|"\s]+')
 _LINE = re.compile(
-    r"(?P<op>[A-Za-z]+)TunableOp_(?P<dtype>[^,]+)_[NT]{2},"
-    r"(?P<b>[nt])(?P<a>[nt])_(?P<n>\d{1,18})_(?P<m>\d{1,18})_(?P<k>\d{1,18})(?:_B_(?P<batch>\d{1,18}))?(?:[_,].*)?"
+    r"(?P<op>[a-z]+)tunableop_(?P<dtype>[^,]+)_[nt]{2},"
+    r"(?P<b>[nt])(?P<a>[nt])_(?P<n>\d{1,18})_(?P<m>\d{1,18})_(?P<k>\d{1,18})(?:_b_(?P<batch>\d{1,18}))?(?:[_,].*)?"
 )
-_DTYPES = {"BFloat16": "bf16", "Half": "f16", "float": "f32", "tf32": "f32"}
+_DTYPES = {"bfloat16": "bf16", "half": "f16", "float": "f32", "tf32": "f32"}
 _log = logging.getLogger("tiletune")
 
 
+class _Gemm(NamedTuple):
+    m: int
+    n: int
+    k: int
+    dtype: str  # as TunableOp names it
+    layout: str
+    bias: bool
+    batch: int  # 0 where it is not batched
+
+    def row(self) -> dict[str, Any]:
+        rows: dict[str, Any] = {"ms": [self.m] * self.batch} if self.batch else {"m": self.m}
+        return {
+            "kernel": "grouped_gemm" if self.batch else "gemm",
+            **rows,
+            "n": self.n,
+            "k": self.k,
+            "dtype": _DTYPES[self.dtype],
+            "layout": self.layout,
+            **({"tf32": True} if self.dtype == "tf32" else {}),
+            **({"bias": True} if self.bias else {}),
+        }
+
+
 def recognises(text: str) -> bool:
-    return _FIRST_LINE.match(text) is not None
+    """Below a title only a whole GEMM counts, since a CSV suite may name its rows after TunableOp's."""
+    lines = [line for _, line in itertools.islice(_lines(text), MAX_TITLE_LINES)]
+    return any(_FIRST_LINE.match(line) for line in lines[:1]) or any(
+        _LINE.fullmatch(line.lower()) for line in lines
+    )
 
 
-def rows(text: str, source: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def rows(text: str, source: str, all_lengths: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     """Calls that differ only in their leading dimensions are one shape."""
-    seen: set[Frozen] = set()
+    first_lines: dict[_Gemm, int] = {}
     skipped: list[str] = []
-    for number, saved in enumerate(text.split("\n"), 1):
-        line = ",".join(_CELL.findall(saved))  # it may have been through a spreadsheet
-        if not line or line.startswith("Validator,"):
+    for number, line in itertools.dropwhile(lambda line: not _OPERATOR.search(line[1]), _lines(text)):
+        if line.lower().startswith(("validator,", "#")):
             continue
-        place = f"{source} line {number}"
-        call = _LINE.fullmatch(line)
+        call = _LINE.fullmatch(line.lower())
         if call is None:
-            raise InputError(f"{place}: not a GEMM as TunableOp writes them: {line[:80]!r}")
-        row = _row(call)
-        if row is None:
+            raise InputError(f"{source} line {number}: not a GEMM as TunableOp writes them: {line[:80]!r}")
+        if gemm := _gemm(call):
+            first_lines.setdefault(gemm, number)
+        else:
             skipped.append(f"line {number}, {line.partition(',')[0][:80]}")
-        elif Frozen(row) not in seen:
-            seen.add(Frozen(row))
-            yield place, row
     if skipped:
         _log.warning("%s: left out %d GEMMs that no kernel here runs (%s)", source, len(skipped), skipped[0])
+    kept = set(first_lines)
+    for sides in () if all_lengths else _LENGTH_SIDES:
+        kept -= set(_between_lengths(kept, sides))
+    if len(kept) < len(first_lines):
+        _log.warning(
+            "%s: kept %d of %d shapes, a spread of the lengths of each GEMM that has more than %d. "
+            "The others get the nearest winner; --all-lengths keeps them all",
+            *(source, len(kept), len(first_lines), MOST_LENGTHS),
+        )
+    for gemm, number in first_lines.items():
+        if gemm in kept:
+            yield f"{source} line {number}", gemm.row()
 
 
-def _row(call: re.Match[str]) -> dict[str, Any] | None:
-    if call["dtype"] not in _DTYPES:
-        return None
-    m, batch = int(call["m"]), int(call["batch"] or 0)
-    common = {
-        "n": int(call["n"]),
-        "k": int(call["k"]),
-        "dtype": _DTYPES[call["dtype"]],
-        "layout": call["a"] + call["b"],
-        **({"tf32": True} if call["dtype"] == "tf32" else {}),
-    }
-    if call["op"] == "Gemm":
-        return {"kernel": "gemm", "m": m, **common}
-    if call["op"] == "GemmAndBias":
-        return {"kernel": "gemm", "m": m, **common, "bias": True}
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    """Those that are not empty, as they were before any spreadsheet saved them."""
+    for number, saved in enumerate(text.split("\n"), 1):
+        if line := ",".join(_CELL.findall(saved)):
+            yield number, line
+
+
+def _gemm(call: re.Match[str]) -> _Gemm | None:
+    batch = int(call["batch"] or 0)
     # A batch of row-major matrices is one tall matrix of equal groups; a batch of transposed ones is not.
-    if call["op"] == "GemmStridedBatched" and call["a"] == "n" and 0 < batch <= MAX_LIST:
-        return {"kernel": "grouped_gemm", "ms": [m] * batch, **common}
-    return None
+    grouped = call["op"] == "gemmstridedbatched" and call["a"] == "n" and 0 < batch <= MAX_LIST
+    if call["dtype"] not in _DTYPES or not (grouped or call["op"] in ("gemm", "gemmandbias")):
+        return None
+    m, n, k, layout = int(call["m"]), int(call["n"]), int(call["k"]), call["a"] + call["b"]
+    return _Gemm(m, n, k, call["dtype"], layout, call["op"] == "gemmandbias", batch if grouped else 0)
+
+
+def _between_lengths(gemms: Iterable[_Gemm], sides: tuple[str, ...]) -> Iterator[_Gemm]:
+    """All but the shortest, and the longest up to each power of √2, of those that differ only in `sides`."""
+    families: defaultdict[_Gemm, dict[int, _Gemm]] = defaultdict(dict)
+    blank: dict[str, Any] = dict.fromkeys(sides, 0)
+    for gemm in gemms:
+        length, *others = {getattr(gemm, side) for side in sides}
+        if not others:
+            families[gemm._replace(**blank)][length] = gemm
+    for by_length in families.values():
+        if len(by_length) > MOST_LENGTHS:
+            longest = {(length**2 - 1).bit_length(): length for length in sorted(by_length)}
+            spread = {min(by_length), *longest.values()}
+            yield from (gemm for length, gemm in by_length.items() if length not in spread)

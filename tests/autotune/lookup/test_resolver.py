@@ -235,12 +235,11 @@ def test_record_notes_each_shape_with_no_exact_winner_once_across_processes(path
     assert {entry.kernel for entry in entries} == {block_of.schema.target}
 
 
-def test_record_adds_to_a_suite_until_it_is_as_long_as_tune_can_read(tmp_path, monkeypatch):
-    assert recording.MAX_SHAPES == read.MAX_SHAPES
+def test_record_adds_to_a_suite_until_it_reaches_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(recording, "MAX_SHAPES", 3)
     monkeypatch.setenv("TILETUNE_RECORD", str(suite := tmp_path / "seen.jsonl"))
     suite.write_text('{"kernel": "mine.py:kernel", "n": 7}')
-    with pytest.warns(RuntimeWarning, match="the limit for a suite"):
+    with pytest.warns(RuntimeWarning, match="the limit for a recording"):
         blocks(1, 2, 3, 4)
     assert [entry.fields["n"] for entry in read.read_suite(suite)] == [7, 1, 2]
 

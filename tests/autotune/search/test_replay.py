@@ -5,7 +5,8 @@ import pytest
 
 from support.cli import tiletune, tiletune_json
 from support.spaces import KNOBS, gemm_space
-from tiletune.autotune.suites.recorded_space import MAX_BYTES, read_space
+from tiletune.autotune.suites.files import MAX_BYTES
+from tiletune.autotune.suites.recorded_space import read_space
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.mappings import Config
 

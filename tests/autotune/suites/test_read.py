@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from support.cli import environment
-from tiletune.autotune.suites import files, read
+from support.cli import environment, tiletune_json
+from tiletune.autotune.suites import files
 from tiletune.autotune.suites.read import builtin_suites, read_suite, to_json_lines
 from tiletune.autotune.values.catalog import builtin_schemas
 from tiletune.autotune.values.errors import InputError
@@ -134,10 +134,7 @@ def test_a_suite_that_is_not_there_is_refused(tmp_path):
 
 
 def test_files_past_the_limits_are_refused(suite):
-    most = "kernel,n\n" + "mine,1\n" * read.MAX_SHAPES
-    assert len(suite(most)) == read.MAX_SHAPES
-    with pytest.raises(InputError, match="too many shapes"):
-        suite(most + "mine,1\n")
+    assert len(suite("kernel,n\n" + "mine,1\n" * (files.MAX_LINES - 1))) == files.MAX_LINES - 1
     with pytest.raises(InputError, match="too large"):
         suite(" " * (files.MAX_BYTES + 1))
     with pytest.raises(InputError, match="too long"):
@@ -184,6 +181,40 @@ def test_tunableop_lines_become_row_major_shapes_each_once(suite, caplog):
 def test_a_tunableop_list_saved_again_by_a_spreadsheet_reads_the_same(suite):
     saved = "".join('"' + line.replace(",", '";"') + '"\r\n;\r\n' for line in UNTUNED.splitlines())
     assert rows(suite(saved)) == rows(suite(UNTUNED))
+
+
+def test_a_title_above_a_tunableop_list_is_ignored_but_a_damaged_first_line_is_not(suite):
+    assert rows(suite("GEMMs of the server,\n\noperator,sizes\n" + UNTUNED.upper())) == rows(suite(UNTUNED))
+    with pytest.raises(InputError, match="line 2: not a GEMM"):
+        suite("Title\nGemmTunableOp_Half_NN,nn_8\n" + UNTUNED)
+    assert suite("name,kernel,n\nGemmTunableOp_Half_NN,fill_random,8\n")[0].kernel == "fill_random"
+
+
+def linear_layers(lengths, n=4096):
+    return "".join(f"GemmTunableOp_BFloat16_TN,tn_{n}_{m}_1024_ld_1024_1024_{n}\n" for m in lengths)
+
+
+def test_a_gemm_at_many_lengths_becomes_a_spread_of_them_and_the_rest_stay(suite, caplog):
+    entries = suite(linear_layers(range(13_000, 0, -1)) + linear_layers(range(100, 132), n=4100))
+    spread = sorted(entry.fields["m"] for entry in entries if entry.fields["n"] == 4096)
+    assert spread[:8] == [1, 2, 4, 5, 8, 11, 16, 22]
+    assert spread[-4:] == [5792, 8192, 11_585, 13_000]
+    assert [entry.fields["m"] for entry in entries if entry.fields["n"] == 4100] == list(range(100, 132))
+    assert "kept 59 of 13032 shapes" in caplog.text
+    assert "--all-lengths" in caplog.text
+
+
+@pytest.mark.parametrize("sizes", ["64_64_{0}", "{0}_1_64", "{0}_{0}_64", "64_{0}_{0}", "{0}_64_{0}"])
+def test_a_length_may_be_any_side_or_two(suite, sizes):
+    lines = (f"GemmStridedBatchedTunableOp_Half_TN,tn_{sizes.format(n)}_B_2\n" for n in range(100, 301))
+    lengths = [max(e.fields["n"], e.fields["k"]) for e in suite("".join(lines))]
+    assert lengths == [100, 128, 181, 256, 300]
+
+
+def test_all_lengths_keeps_every_line(tmp_path):
+    (tmp_path / "untuned.csv").write_text(linear_layers(range(1, 13_001)))
+    listed = tiletune_json("tune", "--suite", tmp_path / "untuned.csv", "--all-lengths", "--dry-run")
+    assert [item["m"] for item in listed["items"]] == list(range(1, 13_001))
 
 
 def test_tunableop_results_are_a_suite_too(suite):
