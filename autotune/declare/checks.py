@@ -1,6 +1,7 @@
 """Mistakes in the arguments of `tunable`, caught where they are made."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,6 +34,16 @@ def check_options(name: Any, space: Any, default: Any, nearest: Any, baselines: 
         raise InputError("baselines= must map names to functions, as in {'torch': torch.mul}")
     if "default" in (baselines or ()):
         raise InputError("a baseline cannot be called 'default': the default configuration is timed as that")
+
+
+def check_refinements(refinements: Any) -> None:
+    if not (isinstance(refinements, list | tuple) and all(map(callable, refinements))):
+        raise InputError("refinements= must be a list of functions")
+
+
+def check_release(release: Any) -> None:
+    if release is not None and not (isinstance(release, str) and re.fullmatch(r"[\w.+!-]{1,128}", release)):
+        raise InputError(f"release= must be a short text such as '1.2.0', not {release!r:.80}")
 
 
 def check_launcher(launch: Any) -> None:

@@ -38,6 +38,8 @@ def declared_in(place: str) -> dict[str, Tunable]:
         raise InputError(f"{place}: no such file")
     try:
         module = _import_file(Path(place).resolve()) if place.endswith(".py") else _import_module(place)
+    except KernelError:  # it says itself what is missing
+        raise
     except SystemExit as error:
         raise KernelError(
             f"importing {place} failed: {explain_error(error)}; "

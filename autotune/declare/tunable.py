@@ -13,7 +13,13 @@ import torch
 
 from tiletune.autotune.declare import runtime
 from tiletune.autotune.declare.baselines import Baseline
-from tiletune.autotune.declare.checks import check_functions, check_launcher, check_options
+from tiletune.autotune.declare.checks import (
+    check_functions,
+    check_launcher,
+    check_options,
+    check_refinements,
+    check_release,
+)
 from tiletune.autotune.declare.infer import infer_schema
 from tiletune.autotune.declare.signature import call_signature, signature_text
 from tiletune.autotune.declare.space import closest_legal
@@ -31,6 +37,7 @@ from tiletune.autotune.values.schema import Schema, Where
 
 Knobs = Mapping[str, Any]
 Tolerance = float | tuple[float, float] | Mapping[str, float] | None
+Refinement = Callable[[Shape, Device, Config], Iterable[Knobs]]
 _ORIGINS = {
     "config": "given by the caller",
     "default": "the default",
@@ -74,6 +81,11 @@ class Tunable:
     baselines: Mapping[str, Baseline] = field(default_factory=dict)
     shortlist: Callable[[Shape, Device], Iterable[Config]] | None = None
     served_by: str | None = None
+    rivals: Callable[[Shape, Device], Mapping[str, Knobs]] | None = None
+    refinements: Sequence[Refinement] = ()
+    also_check: Callable[[Shape], Iterable[Mapping[str, Any]]] | None = None
+    unpack: Callable[[Any], Any] | None = None
+    release: str | None = None
     _chosen: Memo[Config] = field(default_factory=Memo, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -98,7 +110,9 @@ class Tunable:
     @functools.cached_property
     def version(self) -> str:
         served = [pkgutil.resolve_name(self.served_by)] if self.served_by else []
-        return code_version(self.launch, self.inputs, self.reference, self.tolerance, *served)
+        checks = filter(None, (self.also_check, self.unpack))
+        code = code_version(self.launch, self.inputs, self.reference, self.tolerance, *served, *checks)
+        return f"{self.release}-{code}" if self.release else code
 
     def choose(self, args: Sequence[Any], kwargs: Knobs, config: Knobs | None = None) -> Config:
         """The configuration for these arguments: a dictionary hit after the first call like this one."""
@@ -251,6 +265,11 @@ def tunable(
     shortlist: Callable[[Shape, Device], Iterable[Config]] | None = None,
     schema: Schema | None = None,
     served_by: str | None = None,
+    rivals: Callable[[Shape, Device], Mapping[str, Knobs]] | None = None,
+    refinements: Sequence[Refinement] = (),
+    also_check: Callable[[Shape], Iterable[Mapping[str, Any]]] | None = None,
+    unpack: Callable[[Any], Any] | None = None,
+    release: str | None = None,
 ) -> Callable[[Callable[..., Any]], Tunable]:
     """Declares a launcher whose keyword arguments include the knobs in `space`.
 
@@ -269,7 +288,12 @@ def tunable(
         flops=flops,
         bytes=bytes,
         shortlist=shortlist,
+        rivals=rivals,
+        also_check=also_check,
+        unpack=unpack,
     )
+    check_refinements(refinements)
+    check_release(release)
     check_options(name, space, default, nearest, baselines)
 
     def declare(launch: Callable[..., Any]) -> Tunable:
@@ -280,7 +304,9 @@ def tunable(
         except TypeError as error:
             raise InputError(f"{face.name} must take every knob as a keyword argument: {error}") from None
         options = key, default, tolerance, flops, bytes, baselines or {}, shortlist, served_by
-        kernel = Tunable(launch, face, inputs, reference, *options)
+        kernel = Tunable(
+            launch, face, inputs, reference, *options, rivals, refinements, also_check, unpack, release
+        )
         functools.update_wrapper(kernel, launch, updated=())
         return kernel
 

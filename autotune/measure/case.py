@@ -162,7 +162,7 @@ class Case:
             if breach := poisoning.breach():
                 raise OutOfBoundsError(breach)
             try:
-                return self._compare(_outputs(result))
+                return self._compare(_outputs(self.kernel.unpack(result) if self.kernel.unpack else result))
             finally:
                 self.reset()
                 self._check_inputs()

@@ -56,6 +56,9 @@ class Measurer(MeasurerCalls):
         card = str(torch.cuda.get_device_properties(self._device).uuid) if self._on_gpu else ""
         return runtime.describe(self._device), runtime.environment(), card
 
+    def load(self, target: str) -> None:
+        load(target)
+
     def prepare(self, inputs: InputsKey) -> str:
         """Makes the inputs and the reference's results, unless they are at hand. Returns the version."""
         version = load(inputs.target).version
@@ -177,9 +180,10 @@ class Measurer(MeasurerCalls):
         )
 
     def _peers(self, case: Case, slow_too: bool) -> dict[str, Any]:
-        """The baselines that work for these arguments; where a kernel names none, its reference."""
-        calls = {}
-        for name, baseline in (case.kernel.baselines or {"reference": case.kernel.reference}).items():
+        """The baselines that work for these arguments; where a kernel has no rival at all, its reference."""
+        calls, kernel = {}, case.kernel
+        named = kernel.baselines or kernel.rivals
+        for name, baseline in (kernel.baselines if named else {"reference": kernel.reference}).items():
             if isinstance(baseline, Prepared) and baseline.slow and not (slow_too and self._on_gpu):
                 continue
             try:

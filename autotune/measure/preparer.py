@@ -1,7 +1,7 @@
 """The work that needs a kernel's code but no device: describing, planning and compiling."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,36 @@ class Preparer(PreparerCalls):
             if shortlist is not None and not configs:  # the values asked for lie outside the shortlist
                 configs = [kernel.complete(given, shape, device) for given in combinations(fixed)]
             default = kernel.complete({}, shape, device)
-        return SearchPlan(configs, shortlist is not None, default, self.workload(target, shape), is_sample)
+        with users_code(kernel, "rivals", shape):
+            named = kernel.rivals(shape, device) if kernel.rivals else {}
+            rivals = {name: kernel.complete(knobs, shape, device) for name, knobs in named.items()}
+        configs += {c: None for c in rivals.values() if c.is_among(fixed) and c not in configs}
+        ranked, workload = shortlist is not None, self.workload(target, shape)
+        return SearchPlan(configs, ranked, default, workload, is_sample, rivals, len(kernel.refinements))
+
+    def refined(
+        self,
+        target: str,
+        shape: Shape,
+        device: Device,
+        fixed: Mapping[str, Sequence[Any]],
+        step: int,
+        leader: Config,
+    ) -> list[Config]:
+        """The candidates of one of the kernel's refinements."""
+        kernel = load(target)
+        with users_code(kernel, "refinements", shape):
+            changes = kernel.refinements[step](shape, device, leader)
+            configs = dict.fromkeys(map(leader.replace, changes))
+            return [c for c in configs if c.is_among(fixed) and kernel.schema.allows(c, shape)]
+
+    def other_shapes(self, target: str, shape: Shape) -> list[Shape]:
+        """Where else a winner for `shape` must be right."""
+        kernel = load(target)
+        with users_code(kernel, "also_check", shape):
+            changes = kernel.also_check(shape) if kernel.also_check else ()
+            others = dict.fromkeys(kernel.schema.parse({**shape, **change}) for change in changes)
+        return [other for other in others if other != shape]
 
     def around(
         self, target: str, shape: Shape, fixed: Mapping[str, Sequence[Any]], known: Sequence[Config]
@@ -84,6 +113,11 @@ class Preparer(PreparerCalls):
 
     def load(self, target: str) -> None:
         load(target)
+
+    def run(self, target: str, work: Callable[[], Any]) -> Any:
+        """For work that needs what a kernel imports."""
+        load(target)
+        return work()
 
     def compile(self, job: bytes) -> str | None:
         """Returns the reason, where the compiler refuses. The job's kernel must have been loaded."""

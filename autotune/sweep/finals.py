@@ -1,47 +1,61 @@
 """Choosing a winner among the screened configurations."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
 from tiletune.autotune.sweep.session import ShapeSession
 from tiletune.autotune.values import evidence
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Phase, Trial
+from tiletune.autotune.values.work import InputsKey
 
 FINAL_SEED = 1
 
 
 def hold_finals(
-    session: ShapeSession, latest: Mapping[Config, Trial], incumbent: Config | None, default: Config | None
+    session: ShapeSession,
+    latest: Mapping[Config, Trial],
+    incumbent: Config | None,
+    rivals: Mapping[str, Config],
 ) -> None:
     """Checks the fastest again on a second seed, and times them beside the incumbent and the baselines.
 
-    `default`, where given, is timed as the baseline of that name. It can win if the search had it too.
+    Each of `rivals`, the default among them, is timed as the baseline of its name. It can win if the search
+    had it too.
     """
     ranked = sorted((t for t in latest.values() if t.ok), key=lambda trial: trial.latency_us or 0.0)
     if not ranked:
         return
+    failed = {config for config in rivals.values() if config in latest and not latest[config].ok}
     with session.inputs(FINAL_SEED) as inputs:
         while ranked:
             device = session.worker.device
             finalists = evidence.finalists(ranked, device)
             leaders, ranked = set(finalists), ranked[len(finalists) :]
-            finalists += [] if incumbent is None else [incumbent]
-            finalists += (
-                [default] if default is not None and default in latest and not device.simulated else []
-            )
-            entrants = list(dict.fromkeys(finalists + ([default] if default else [])))
+            standing = [config for config in rivals.values() if config not in failed]
+            finalists += [] if incumbent is None or incumbent in failed else [incumbent]
+            finalists += [config for config in standing if config in latest and not device.simulated]
+            entrants = list(dict.fromkeys(finalists + standing))
             trials, race = session.race(inputs, session.check(inputs, entrants, Phase.FINAL))
-            ours = [trial for trial in trials if trial.config in finalists]
+            ours = _checked_elsewhere(session, inputs, [t for t in trials if t.config in finalists])
             session.record(ours)
             passed = {trial.config for trial in ours if trial.ok}
             if passed:
-                baselines = race.peers | (
-                    {"default": race.configs[default]} if default in race.configs else {}
-                )
-                session.store.record_baselines(session.study, baselines, session.run)
-            # The incumbent or the default may pass where the leaders fail, and yet be slower than the next.
+                timed = {name: race.configs[c] for name, c in rivals.items() if c in race.configs}
+                session.store.record_baselines(session.study, race.peers | timed, session.run)
+            # The incumbent or a rival may pass where the leaders fail, and yet be slower than the next.
             if passed & leaders:
                 return
-            failed = set(finalists) - passed
+            failed |= set(finalists) - passed
             ranked = [trial for trial in ranked if trial.config not in failed]
-            incumbent, default = (None if config in failed else config for config in (incumbent, default))
+
+
+def _checked_elsewhere(session: ShapeSession, inputs: InputsKey, trials: Sequence[Trial]) -> list[Trial]:
+    """The round, after its fastest have been checked on the kernel's other shapes until one passed."""
+    outcome = {trial.config: trial for trial in trials}
+    # Of two that are equally fast, the one with the greater uid wins.
+    for trial in sorted(trials, key=lambda t: (-(t.latency_us or math.inf), t.uid), reverse=True):
+        outcome[trial.config] = session.check_elsewhere(inputs, trial)
+        if outcome[trial.config].ok:
+            break
+    return list(outcome.values())

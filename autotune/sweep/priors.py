@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tiletune.autotune.lookup.index import distance
+from tiletune.autotune.search.space import SearchSpace
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Study
@@ -37,6 +39,27 @@ def read_priors(store: Store, schema: Schema, study: Study) -> Priors:
         ):
             priors.compiled.update(passed)
     return priors
+
+
+def refinement_space(
+    configs: list[Config], budget: int, priors: Priors, compiled: set[Config]
+) -> SearchSpace:
+    """A search in which few knobs vary. Only those are matched: other shapes had other leaders."""
+    varying = [knob for knob in configs[0] if any(config[knob] != configs[0][knob] for config in configs)]
+
+    def part(config: Config) -> tuple[Any, ...]:
+        return tuple(map(config.get, varying))
+
+    ours, built = {part(config): config for config in configs}, set(map(part, list(compiled)))
+    hints = [
+        {
+            ours[part(c)]: prior[c]
+            for c in sorted(prior, key=prior.__getitem__, reverse=True)
+            if part(c) in ours
+        }
+        for prior in priors.latencies
+    ]
+    return SearchSpace(configs, budget, priors=hints, ranking=configs, is_compiled=lambda c: part(c) in built)
 
 
 def _remoteness(schema: Schema, study: Study, other: Study) -> float:

@@ -64,6 +64,10 @@ class ShapeSession:
     def around(self, fixed: Mapping[str, Sequence[Any]], known: Sequence[Config]) -> list[Config]:
         return self.pool.prepare(PreparerCalls.around, self._target, self.request.shape, fixed, known)
 
+    def refined(self, fixed: Mapping[str, Sequence[Any]], step: int, leader: Config) -> list[Config]:
+        shape, device = self.request.shape, self.worker.device
+        return self.pool.prepare(PreparerCalls.refined, self._target, shape, device, fixed, step, leader)
+
     def workload(self) -> Workload:
         return self.pool.prepare(PreparerCalls.workload, self._target, self.request.shape)
 
@@ -102,7 +106,10 @@ class ShapeSession:
         needed_s = max(tuned.timeout_s or 0.0, evidence.USUAL_TIMEOUT_S)
         if evidence.is_cut_short(trial, needed_s):
             (trial,) = self.check(inputs, [config], phase, needed_s)
-        return trial
+        return self.check_elsewhere(inputs, trial, max(needed_s, self.pool.timeout_s))
+
+    def check_elsewhere(self, inputs: InputsKey, trial: Trial, timeout_s: float | None = None) -> Trial:
+        return self.pool.check_elsewhere(self.worker, inputs, trial, timeout_s or self.pool.timeout_s)
 
     def race(
         self, inputs: InputsKey, checked: Sequence[Trial], thorough: bool = False

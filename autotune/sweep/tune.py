@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from tiletune.autotune.search.strategies import SearchSpace, Strategy, make_stra
 from tiletune.autotune.search.widening import Widening
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.finals import FINAL_SEED, hold_finals
-from tiletune.autotune.sweep.priors import read_priors
+from tiletune.autotune.sweep.priors import read_priors, refinement_space
 from tiletune.autotune.sweep.progress import Observer, Report, for_each, shapes_at_once
 from tiletune.autotune.sweep.session import ShapeRequest, ShapeSession
 from tiletune.autotune.values.answer import Answer
@@ -28,6 +28,7 @@ SCREEN_SEED = 0
 INTERPRETER_BUDGET = 6
 _SMALL_SPACE = 32
 _BATCH = 8
+_REFINING_TRIALS = 32
 
 
 @dataclass(frozen=True)
@@ -124,19 +125,21 @@ class Sweep:
             known = session.around(self._fixed(session), [trial.config for trial in believed])
             plan = replace(plan, candidates=[*plan.candidates, *known])
         legal = set(plan.candidates)
+        if plan.refinements:
+            fixed = self._fixed(session)
+            legal.update(trial.config for trial in believed if trial.config.is_among(fixed))
         latest = {t.config: t for t in believed if t.config in legal}
         again = [c for c, t in latest.items() if self._is_worth_another_try(t, session.pool.timeout_s)]
         stored = latest.keys() - again
         finished = store.search_finished(study, search) and not again and not self.options.again
         if not finished:
-            strategy = self._strategy(session, plan, budget, again)
-            for config in (config for config in latest if config in stored):
-                strategy.observe(config, latest[config].latency_us)
             expected = min(len(legal), budget or (len(legal) if self._is_exhaustive else USUAL_TRIALS))
-            self._search(session, strategy, latest, lambda n, note: report(0.9 * min(n / expected, 1), note))
+            for strategy in self._strategies(session, plan, budget, latest, again):
+                self._search(
+                    session, strategy, latest, lambda n, note: report(0.9 * min(n / expected, 1), note)
+                )
         if len(latest) > len(stored) or not finished or incumbent is None:
-            default = None if plan.default in latest and not latest[plan.default].ok else plan.default
-            hold_finals(session, latest, incumbent, default)
+            hold_finals(session, latest, incumbent, {"default": plan.default, **plan.rivals})
             store.finish_search(study, search)
         else:
             store.save_kernel(session.request.kernel.schema, study.version)
@@ -204,24 +207,45 @@ class Sweep:
         simulated_search = device.simulated and not self._is_exhaustive and size > _SMALL_SPACE
         return self.options.budget or (INTERPRETER_BUDGET if simulated_search else None)
 
-    def _strategy(
-        self, session: ShapeSession, plan: SearchPlan, budget: int | None, again: list[Config]
-    ) -> Strategy:
+    def _strategies(
+        self,
+        session: ShapeSession,
+        plan: SearchPlan,
+        budget: int | None,
+        latest: Mapping[Config, Trial],
+        again: list[Config],
+    ) -> Iterator[Strategy]:
+        """The search, and then each of the kernel's refinements of the fastest in `latest` by then."""
         priors = read_priors(session.store, session.request.kernel.schema, session.study)
-        compiled = self._compiled[session.study.kernel]
+        compiled, fixed = self._compiled[session.study.kernel], self._fixed(session)
         compiled.update(priors.compiled)
+        share = _REFINING_TRIALS if budget is None else budget // max(2 * plan.refinements, 1)
         space = SearchSpace(
             plan.candidates,
-            budget,
-            first=[*again, plan.default],
+            budget and budget - share * plan.refinements,
+            first=[*again, plan.default, *plan.rivals.values()],
             priors=priors.latencies,
             ranking=plan.candidates if plan.ranked else (),
             is_compiled=compiled.__contains__,
         )
         make = functools.partial(make_strategy, self.options.strategy)
-        if plan.is_sample:
-            return Widening(space, make, functools.partial(session.around, self._fixed(session)))
-        return make(space)
+        around = functools.partial(session.around, fixed)
+        strategy = Widening(space, make, around) if plan.is_sample else make(space)
+        yield _informed(strategy, (trial for config, trial in latest.items() if config not in again))
+        for step in range(plan.refinements):
+            room = share if budget is None else min(share, budget - len(latest))
+            leader = min(
+                (t for t in latest.values() if t.ok), key=lambda t: t.latency_us or 0.0, default=None
+            )
+            if room > 0 and leader and (configs := session.refined(fixed, step, leader.config)):
+                known = [latest[config] for config in configs if config in latest]
+                yield _informed(make(refinement_space(configs, room + len(known), priors, compiled)), known)
+
+
+def _informed(strategy: Strategy, trials: Iterable[Trial]) -> Strategy:
+    for trial in trials:
+        strategy.observe(trial.config, trial.latency_us)
+    return strategy
 
 
 def _check_incumbent(session: ShapeSession, candidates: set[Config]) -> tuple[Config | None, Trial | None]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 
@@ -65,3 +65,7 @@ class Config(Frozen):
     """One way to run a kernel: knob to value."""
 
     __slots__ = ()
+
+    def is_among(self, allowed: Mapping[str, Sequence[Any]]) -> bool:
+        """Whether each knob that `allowed` names has one of its values."""
+        return all(self.get(knob) in values for knob, values in allowed.items())

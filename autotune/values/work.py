@@ -1,6 +1,6 @@
 """What the tuner and its worker processes send each other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -39,6 +39,8 @@ class SearchPlan:
     default: Config
     workload: Workload
     is_sample: bool = False
+    rivals: Mapping[str, Config] = field(default_factory=dict)
+    refinements: int = 0
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,20 @@ class PreparerCalls(Protocol):
     def around(
         self, target: str, shape: Shape, fixed: Mapping[str, Sequence[Any]], known: Sequence[Config]
     ) -> list[Config]: ...
+    def refined(
+        self,
+        target: str,
+        shape: Shape,
+        device: Device,
+        fixed: Mapping[str, Sequence[Any]],
+        step: int,
+        leader: Config,
+    ) -> list[Config]: ...
+    def other_shapes(self, target: str, shape: Shape) -> list[Shape]: ...
     def workload(self, target: str, shape: Shape) -> Workload: ...
     def complete(self, target: str, shape: Shape, device: Device, config: Config) -> Config: ...
     def load(self, target: str) -> None: ...
+    def run(self, target: str, work: Callable[[], Any]) -> Any: ...
     def compile(self, job: bytes) -> str | None: ...
 
 
@@ -82,6 +95,7 @@ class MeasurerCalls(Protocol):
     """What a worker on a device can be asked. `measure.measurer` answers."""
 
     def identify(self) -> tuple[Device, Environment, str]: ...
+    def load(self, target: str) -> None: ...
     def prepare(self, inputs: InputsKey) -> str: ...
     def release(self, inputs: InputsKey) -> None: ...
     def call_signature(self, inputs: InputsKey) -> str | None: ...

@@ -47,6 +47,10 @@ class Compilers:
         with self._process() as process:
             return process.call(SETUP_TIMEOUT_S, method, *args, **kwargs)
 
+    def preload(self, target: str) -> None:
+        for _ in range(self.count):
+            self._threads.submit(self.call, PreparerCalls.load, target)
+
     def submit(self, target: str, job: bytes, timeout_s: float) -> Future[CompileFailure | None]:
         """Shapes that specialise alike send the same job, and share its compile."""
         with self._lock:

@@ -68,6 +68,10 @@ class DeviceWorker:
             raise KernelError(f"{inputs.target} was changed during the run: start it again")
         return self.process.call(timeout_s, method, inputs, *args, **kwargs)
 
+    def preload(self, target: str) -> None:
+        with self._lock:
+            self.process.call(SETUP_TIMEOUT_S, MeasurerCalls.load, target)
+
     def call_signature(self, inputs: InputsKey) -> str | None:
         with self._alone():
             return self._call(SETUP_TIMEOUT_S, MeasurerCalls.call_signature, inputs)

@@ -7,11 +7,12 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
 from typing import Concatenate, Self
 
 from tiletune.autotune.values.errors import InputError, KernelError
 from tiletune.autotune.values.evidence import USUAL_TIMEOUT_S
-from tiletune.autotune.values.mappings import Config
+from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device, Environment, Trial
 from tiletune.autotune.values.work import InputsKey, LoadedKernel, PreparerCalls
 from tiletune.autotune.workers.compilers import Compilers
@@ -65,6 +66,16 @@ class WorkerPool:
         if target not in self._loaded:
             self._loaded[target] = self.prepare(PreparerCalls.describe, target)
         return self._loaded[target]
+
+    def load_everywhere(self, target: str) -> LoadedKernel:
+        """For a kernel that is slow to import: all the workers do so at once, and not one after the other."""
+        if not self.devices[0].simulated:
+            self.compilers.preload(target)
+        threads = ThreadPoolExecutor(len(self.workers))
+        for worker in self.workers:  # a failure shows again in `load`
+            threads.submit(worker.preload, target)
+        threads.shutdown(wait=False)
+        return self.load(target)
 
     def load_all(self, place: str) -> list[LoadedKernel]:
         """Every kernel that a file or module declares."""
@@ -123,6 +134,22 @@ class WorkerPool:
         trials = (worker.trial(inputs, c, timeout_s) if isinstance(c, Config) else c for c in compiled)
         by_config = {trial.config: trial for trial in trials}
         return [by_config[config] for config in configs]
+
+    def check_elsewhere(
+        self, worker: DeviceWorker, inputs: InputsKey, trial: Trial, timeout_s: float
+    ) -> Trial:
+        """`trial`, unless it fails on one of the other shapes that its kernel wants a winner checked on."""
+        shapes = self.prepare(PreparerCalls.other_shapes, inputs.target, inputs.shape) if trial.ok else []
+
+        def check(shape: Shape) -> Trial:
+            there = replace(inputs, shape=shape)
+            (seen,) = self.check(worker, there, [trial.config], timeout_s)
+            worker.release(there)
+            change = Shape(item for item in shape.items() if item not in inputs.shape.items())
+            return replace(seen, phase=trial.phase, detail=f"with {change}: {seen.detail}")
+
+        with ThreadPoolExecutor() as threads:  # so that their compiles overlap
+            return next((seen for seen in threads.map(check, shapes) if not seen.ok), trial)
 
     def interrupt(self) -> None:
         """Calls off what the workers are doing. The pool can be used again, and imports kernels afresh."""

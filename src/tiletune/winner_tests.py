@@ -56,7 +56,9 @@ class WinnerTest(pytest.Item):
         inputs = InputsKey(schema.target, schema.parse(study.shape), _SEED)
         config = pool.prepare(PreparerCalls.complete, schema.target, inputs.shape, study.device, tuned.config)
         with pool.worker(study.device) as worker:
-            (trial,) = pool.check(worker, inputs, [config], max(tuned.timeout_s or 0.0, USUAL_TIMEOUT_S))
+            limit_s = max(tuned.timeout_s or 0.0, USUAL_TIMEOUT_S)
+            (trial,) = pool.check(worker, inputs, [config], limit_s)
+            trial = pool.check_elsewhere(worker, inputs, trial, limit_s)
             worker.release(inputs)
         if not trial.ok:
             pytest.fail(f"{config} is now {trial.status}: {trial.detail}", pytrace=False)

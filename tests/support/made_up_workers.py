@@ -55,6 +55,9 @@ class MadeUpWorkers:
         configs = candidates(self.kernel.schema, shape, fixed, None)
         return SearchPlan(configs, False, self.kernel.complete({}, shape, device), Workload())
 
+    def other_shapes(self, target, shape):
+        return []
+
     def workload(self, target, shape):
         return Workload()
 
@@ -68,7 +71,7 @@ class MadeUpWorkers:
     def compiled(self, worker, inputs, configs, timeout_s):
         return configs
 
-    check = WorkerPool.check
+    check, check_elsewhere = WorkerPool.check, WorkerPool.check_elsewhere
 
     def trial(self, inputs, config, timeout_s, best_us=None):
         outcome = self.outcome(self.kernel.version, inputs.shape["n"], config)
