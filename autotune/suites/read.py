@@ -18,6 +18,7 @@ __all__ = ["Entry", "builtin_suites", "parse_suite", "read_suite", "to_json_line
 
 _BUILTIN = importlib.resources.files("tiletune.autotune.suites") / "builtin"
 _NAME = Field("name", "str")
+_JOINERS = dict.fromkeys((0x200C, 0x200D))  # in emoji and in Persian or Indic words; not `isprintable`
 
 
 def builtin_suites() -> list[str]:
@@ -72,7 +73,7 @@ def _entry(row: dict[str, Any], place: str, folder: Path) -> Entry:
         raise InputError("the row names no kernel")
     file, _, function = kernel.strip().rpartition(":")
     kernel = f"{folder.absolute() / file}:{function}" if file.endswith(".py") else kernel.strip()
-    label = None if name is None else _NAME.parse(" ".join(str(name).split()))
+    label = None if name is None else _NAME.parse(" ".join(str(name).translate(_JOINERS).split()))
     return Entry(kernel, fields, label or None, place)
 
 

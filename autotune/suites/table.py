@@ -25,15 +25,18 @@ class Table(NamedTuple):
 
 
 def read_table(text: str, source: str, column: str) -> Table:
-    """The header is the first line that has `column`, and the separator the one that sets it apart."""
+    """The header is the first line that has `column`, and the separator the one that sets it apart.
+
+    A heading written as words, `head dim`, comes back as `head_dim`.
+    """
     lines = io.StringIO(text)
     for number, line in enumerate(itertools.islice(lines, MAX_TITLE_LINES), 1):
         for separator in SEPARATORS:
             for place, header in _rows(iter([line]), separator, source, number):
                 if len(header) > 1 and column in _folded(header):
+                    names, header = _folded(header), ["_".join(name.split()) for name in header]
                     _check_header(header, place)
                     below = _rows(lines, separator, source, number + 1)
-                    names = _folded(header)
                     return Table(header, separator, (row for row in below if _folded(row.cells) != names))
     raise InputError(
         f"{source} has no header: one of its first {MAX_TITLE_LINES} lines must name the columns, "

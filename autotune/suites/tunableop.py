@@ -20,7 +20,8 @@ MOST_LENGTHS = 32
 # The sides that a sequence's length can be: rows, a gradient's K, a decoding step's keys, attention's pairs.
 _LENGTH_SIDES = (("m",), ("k",), ("n",), ("m", "n"), ("m", "k"), ("n", "k"))
 _FIRST_LINE = re.compile(r"Validator,[A-Z_]+VERSION|[A-Z]+TunableOp_\w", re.IGNORECASE)
-_OPERATOR = re.compile(r"[A-Z]TunableOp_", re.IGNORECASE)
+# No title has these: the list starts at the first line that does, even a damaged one.
+_LIKE_A_GEMM = re.compile(r"[A-Z]TunableOp_|^Validator,|\b[NT]{2}[_,]\d+[_,]\d+[_,]\d", re.IGNORECASE)
 _CELL = re.compile(r'[^,;|"\s]+')
 _LINE = re.compile(
     r"(?P<op>[a-z]+)tunableop_(?P<dtype>[^,]+)_[nt]{2},"
@@ -65,7 +66,7 @@ def rows(text: str, source: str, all_lengths: bool) -> Iterator[tuple[str, dict[
     """Calls that differ only in their leading dimensions are one shape."""
     first_lines: dict[_Gemm, int] = {}
     skipped: list[str] = []
-    for number, line in itertools.dropwhile(lambda line: not _OPERATOR.search(line[1]), _lines(text)):
+    for number, line in itertools.dropwhile(lambda line: not _LIKE_A_GEMM.search(line[1]), _lines(text)):
         if line.lower().startswith(("validator,", "#")):
             continue
         call = _LINE.fullmatch(line.lower())

@@ -34,6 +34,7 @@ def read(tmp_path, data):
         "Sweep of Monday\n\nblock\ttma\tms\n16\tTrue\t1.5\n32\tFalse\n",
         ",block,tma,ms\n0,16.0,True,1.5\n1,32.0,False,NaN\n",
         'block, tma, ms, note\n16, true, "1.5", fine\n32, false, , spills\n',
+        "block,tma,ms\nrows,,-\n16,true,1.5\n32,false,\n",
         "ms,tma,block\n1.5,true,16\ninf,false,32\n",
         "block,tma,ms\n16,true,1\n16,true,2\nblock,tma,ms\n32,false,\n16,true,\n",
     ],
@@ -52,6 +53,8 @@ def test_a_space_reads_the_same_however_it_was_saved(tmp_path, text):
         ("block,ms\n16,1\n32,fast\n", "line 3: ms must be a positive number"),
         ("block,ms\n16,0\n", "line 2: ms must be a positive number"),
         ('block,ms\n16,"1,234"\n', "line 2: ms must be"),
+        ("block;ms\n16;2,5\n32;1.234\n", "line 3: ms is 1.234, but another is 2,5"),
+        ("block;ms\n16;1,234\n32;2.5\n", "line 2: ms is 1,234, but another is 2.5"),
         ("block,ms\n16,1,5\n", "line 2: there are 3 cells"),
         ("block,ms\n16,1\n".encode("utf-16"), "not UTF-8"),
         (gzip.compress(b"block,ms\n16,1\n", mtime=0)[:-6], "cannot read"),
@@ -60,6 +63,16 @@ def test_a_space_reads_the_same_however_it_was_saved(tmp_path, text):
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, data, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, data)
+
+
+@pytest.mark.parametrize("text", ["Block M;ms\n1.024;1,5\n", 'block_m,ms\n"1,024",1.5\n'])
+def test_the_times_decimal_mark_tells_a_knobs_thousands_separator(tmp_path, text):
+    assert read(tmp_path, text) == {Config(block_m=1024): 1.5}
+
+
+def test_a_first_configuration_that_failed_is_no_row_of_units(tmp_path):
+    assert Config(loads="tma") in read(tmp_path, "loads,ms\ntma,\npointers,2\n")
+    assert Config(block="auto", warps=4) in read(tmp_path, "block,warps,ms\nauto,4,\n16,4,2\n")
 
 
 def test_a_file_that_unpacks_past_the_limit_is_refused(tmp_path):

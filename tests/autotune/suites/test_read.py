@@ -124,6 +124,11 @@ def test_a_bad_file_is_refused_with_the_line_and_the_cause(suite, content, messa
         suite(content)
 
 
+def test_a_heading_may_be_written_as_words_and_a_name_in_any_script(suite):
+    (entry,) = suite("Name,Kernel,Tokens,Q Heads,KV Heads,Head Dim\nمی\u200cرود,rope,1,4,2,8\n")
+    assert (entry.name, entry.fields) == ("میرود", {"tokens": 1, "q_heads": 4, "kv_heads": 2, "head_dim": 8})
+
+
 def test_a_suite_that_is_not_there_is_refused(tmp_path):
     with pytest.raises(InputError, match="did you mean 'quick'"):
         read_suite("quik")
@@ -185,8 +190,9 @@ def test_a_tunableop_list_saved_again_by_a_spreadsheet_reads_the_same(suite):
 
 def test_a_title_above_a_tunableop_list_is_ignored_but_a_damaged_first_line_is_not(suite):
     assert rows(suite("GEMMs of the server,\n\noperator,sizes\n" + UNTUNED.upper())) == rows(suite(UNTUNED))
-    with pytest.raises(InputError, match="line 2: not a GEMM"):
-        suite("Title\nGemmTunableOp_Half_NN,nn_8\n" + UNTUNED)
+    for start in ("Title\nGemmTunableOp_Half_NN,nn_8", "Title\nGemm,nn_8_8_8", "Validator,PT_VERSION,2\nx"):
+        with pytest.raises(InputError, match="line 2: not a GEMM"):
+            suite(f"{start}\n{UNTUNED}")
     assert suite("name,kernel,n\nGemmTunableOp_Half_NN,fill_random,8\n")[0].kernel == "fill_random"
 
 
