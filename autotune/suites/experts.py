@@ -1,5 +1,6 @@
 """The experts of any model, from the fields that `config.json` files use for them."""
 
+import importlib.util
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +55,7 @@ _LIKE_A_WIDTH = re.compile(
     r"(?!.*share)(.*_)?(moe|experts?)_(.*_)?(inter|intermediate|ffn|hidden|latent)_(size|dim)"
 )
 _ALIASES = {"swish": "silu", "swiglu": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
+_DECLARATION = re.compile(r"^@use_experts_implementation(\([^)]*\))?$", re.MULTILINE)
 _MOST_MLPS = 4096
 
 
@@ -147,8 +149,9 @@ def _width_field(config: ModelConfig, count: str) -> str:
 def _activation(config: ModelConfig) -> str | None:
     for name in config.given(*_ACTIVATION):
         value = config.settings[name]
-        spelt = Field(name, "str").parse(value.get("name") if isinstance(value, dict) else value).lower()
-        return _ALIASES.get(spelt, spelt)
+        spelt = Field(name, "str").parse(value.get("name") if isinstance(value, dict) else value)
+        if spelt := spelt.strip().lower():
+            return _ALIASES.get(spelt, spelt)
     return None
 
 
@@ -162,8 +165,23 @@ def _is_gated(config: ModelConfig, activation: str | None) -> bool:
         return True
     if any("swiglu" in name for name in config.settings):
         return True
+    if (declared := _library_gate(config.settings.get("model_type"))) is not None:
+        return declared
     said = "is missing" if activation is None else f"is {activation!r}"
     raise InputError(
         f"hidden_act {said}, so the file does not say whether the experts have a gate: "
         'add "gated_linear_unit": true or false to a copy of it'
     )
+
+
+def _library_gate(model_type: object) -> bool | None:
+    """What an installed `transformers` declares of this model's experts. Importing it would take seconds."""
+    library, name = importlib.util.find_spec("transformers"), str(model_type).removesuffix("_text")
+    if library is None or library.origin is None or not name.isidentifier():
+        return None
+    try:
+        code = (Path(library.origin).parent / "models" / name / f"modeling_{name}.py").read_text("utf-8")
+    except OSError:
+        return None
+    declared = {"has_gate=False" not in arguments for arguments in _DECLARATION.findall(code)}
+    return declared.pop() if len(declared) == 1 else None

@@ -24,7 +24,10 @@ def config_file(model: str | Path) -> Path:
         return _download(named["id"])
     if named and not path.exists():
         raise InputError(f"there is no file or folder {model}; for the Hugging Face model write hf://{model}")
-    return path / "config.json" if path.is_dir() else path
+    try:
+        return path / "config.json" if path.is_dir() else path
+    except OSError:  # reading it will say why
+        return path
 
 
 def read_object(file: Path) -> dict[str, Any]:

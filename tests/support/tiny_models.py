@@ -37,4 +37,4 @@ EXPERT_FAMILIES = FAMILIES[1:]
 
 
 def tiny_config(family, **changes):
-    return AutoConfig.for_model(family, **{**_COMMON, **_FAMILIES[family], **changes})
+    return AutoConfig.for_model(family, **{**_COMMON, **_FAMILIES.get(family, {}), **changes})

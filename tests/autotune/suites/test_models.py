@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from support.cli import tiletune
 from support.tiny_models import FAMILIES, tiny_config
 from tiletune.autotune.suites.models import model_suite
 from tiletune.autotune.suites.read import read_suite, to_json_lines
@@ -48,6 +49,9 @@ def saved(config, folder, **changes):
     ("family", "changes"),
     [
         *((family, {}) for family in FAMILIES),
+        ("qwen2", {}),
+        ("qwen3", {"head_dim": 10}),
+        ("qwen3", {"attention_bias": True}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 6}),
         ("gpt_oss", {"attention_bias": False}),
         ("qwen3_moe", {"num_hidden_layers": 2, "mlp_only_layers": [0], "attention_bias": True}),
@@ -90,6 +94,53 @@ def test_expert_parallelism_divides_the_groups_and_nothing_else(tmp_path):
         e.fields for e in split
     ]
     assert (split[0].fields["groups"], split[0].fields["m"]) == (2, 10)
+
+
+def test_devices_beyond_the_key_value_heads_each_hold_a_copy_of_one(tmp_path):
+    share = tiny_config("llama", num_attention_heads=1, num_key_value_heads=1, head_dim=8)
+    share.intermediate_size, share.vocab_size = 11, 26
+    entries = model_suite(saved(tiny_config("llama"), tmp_path), tp=4)
+    assert gemms_of_suite(entries) == gemms_of_weights(share)
+    assert {(e.fields["q_heads"], e.fields["kv_heads"]) for e in entries if e.kernel == "rope"} == {(1, 1)}
+
+
+def test_a_vocabulary_that_does_not_divide_is_padded(tmp_path):
+    head = model_suite(saved(tiny_config("llama", vocab_size=101), tmp_path), [1], tp=2)[-1]
+    assert (head.name, head.fields["n"]) == ("lm_head_t1", 64)
+
+
+def test_tp_with_as_much_ep_splits_attention_and_leaves_the_experts_whole(tmp_path):
+    folder = saved(tiny_config("mixtral"), tmp_path)
+    both, by_tp, by_ep = (
+        [e.fields for e in model_suite(folder, [5], tp, ep)] for tp, ep in ((2, 2), (2, 1), (1, 2))
+    )
+    assert both == by_ep[:2] + by_tp[2:]
+
+
+def test_a_known_family_inside_another_model_keeps_its_dense_rows(tmp_path):
+    plain = model_suite(saved(tiny_config("deepseek_v3"), tmp_path, dtype="float16"))
+    inner = json.loads(tiny_config("deepseek_v3").to_json_string()) | {"model_type": "kimi_k2"}
+    outer = {"model_type": "kimi_k25", "torch_dtype": "float16", "hidden_size": 7, "text_config": inner}
+    (tmp_path / "config.json").write_text(json.dumps(outer))
+    assert model_suite(tmp_path) == plain
+
+
+def test_any_other_family_gives_its_experts_and_says_what_was_left_out(tmp_path, caplog):
+    experts = model_suite(saved(tiny_config("qwen3_moe"), tmp_path), only="experts")
+    assert {entry.name.partition("_t")[0] for entry in experts} == {"experts_up", "experts_down"}
+    assert model_suite(saved(tiny_config("qwen3_moe"), tmp_path, model_type="new"), only="experts") == experts
+    assert not caplog.text
+    assert model_suite(tmp_path) == experts
+    assert "only the routed experts are listed" in caplog.text
+
+
+def test_the_command_says_what_is_tuned_in_place_of_a_quantised_format(tmp_path):
+    quantization = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    saved(tiny_config("mixtral"), tmp_path, quantization_config=quantization)
+    done = tiletune("tune", "--model", tmp_path, "--only", "experts", "--tokens", 1, "--dry-run")
+    assert [json.loads(line)["n"] for line in done.stdout.splitlines()] == [88, 32]
+    assert "fp8 by blocks of 128×128" in done.stderr
+    assert "its shapes in bf16" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -150,6 +201,10 @@ def test_the_unseen_suite_holds_the_experts_of_its_two_models(tmp_path):
         ("qwen3_moe", {"moe_intermediate_size": 9}, {"tp": 2}, "does not divide moe_intermediate_size"),
         ("mixtral", {}, {"ep": 4}, "--ep 4 does not divide num_local_experts"),
         ("deepseek_v3", {}, {"ep": 4}, "--ep 4 does not divide n_routed_experts"),
+        ("mixtral", {}, {"tp": 2, "ep": 3}, "one of --tp 2 and --ep 3 must divide the other"),
+        ("qwen3_moe", {"moe_intermediate_size": None}, {}, "moe_intermediate_size is missing"),
+        ("llama", {}, {"only": "experts"}, "--only experts leaves nothing"),
+        ("mixtral", {}, {"only": "dense"}, "--only must be one of experts"),
         ("mixtral", {}, {"tp": 0}, "--tp must be at least 1"),
         ("mixtral", {}, {"tokens": [0]}, "--tokens must be at least 1"),
         ("mixtral", {}, {"tokens": "1,x"}, "--tokens must be"),
