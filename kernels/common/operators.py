@@ -18,13 +18,14 @@ from tiletune.kernels.common.checks import PLAIN_TENSORS, check_operand, forbid_
 
 F = TypeVar("F", bound=Callable[..., Any])
 _USUAL_TYPES = frozenset({*PLAIN_TENSORS, type(None), float, int})
+_in_jit_trace = getattr(torch._C, "_is_tracing", lambda: False)  # torch is dropping that tracer
 
 
 def needs_operator(*arguments: Any) -> bool:
     """A tracer that records real tensors, as `make_fx` can, would miss a launch that is no operator."""
     if torch.compiler.is_compiling():
         return True
-    if torch._C._is_tracing():  # its graphs lose an operator's writes in place
+    if _in_jit_trace():  # its graphs lose an operator's writes in place
         raise InputError("torch.jit.trace cannot record a tiletune kernel: use torch.compile or torch.export")
     if is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active():
         return True

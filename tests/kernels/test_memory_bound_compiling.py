@@ -42,7 +42,7 @@ def test_kernels_store_16_bytes_at_a_time_with_no_spills_and_no_shared_memory(ta
 def calls_with_changing_numbers():
     for n, number in [(1, 1), (16, 16), (1001, 2**31 + 1), (4096, 2**32 - 1)]:
         tiletune.rope_(empty(n, 4, 16), offset=number, base=number + 1, config={"block_tokens": 2})
-        tiletune.fill_random_(empty(n), key=number << 32, offset=number, high=n)
+        tiletune.fill_random_(empty(n), key=number * 0x9E3779B97F4A7C15 % 2**64, offset=number, high=n)
         tiletune.fast_divmod(empty(n, dtype=torch.int32), number)
         tiletune.linear_combination(empty(n), alpha=number)
 

@@ -83,11 +83,13 @@ def test_a_trace_of_real_tensors_holds_the_kernel(device, call):
     assert_same(traced(activations(device, seed=1)), call(activations(device, seed=1)))
 
 
-@every_call
-@pytest.mark.filterwarnings("ignore")
-def test_torchscripts_tracer_is_refused(device, call):
-    with pytest.raises(tiletune.InputError, match=r"torch\.jit\.trace cannot record"):
-        torch.jit.trace(call, activations(device))
+if hasattr(torch.jit, "trace"):  # torch 2.16 has dropped it
+
+    @every_call
+    @pytest.mark.filterwarnings("ignore")
+    def test_torchscripts_tracer_is_refused(device, call):
+        with pytest.raises(tiletune.InputError, match=r"torch\.jit\.trace cannot record"):
+            torch.jit.trace(call, activations(device))
 
 
 @every_call
