@@ -190,6 +190,7 @@ validations = Table(
     Column("checked_study_id", Id, ForeignKey("studies.id")),
     Column("trial_uid", Text),
     Column("replacement", Text),
+    Column("unchecked_version", Text),  # of a skip with no excuse: the kernel's version as last seen
     Column("created_at", Moment, nullable=False),
     UniqueConstraint("run_id", "study_id", name="uq_validations"),
     Index("ix_validations_study", "study_id", "id"),

@@ -19,6 +19,8 @@ def record(
     connection: sa.Connection, validation: Validation, judged: int, checked: int | None, run: int | None
 ) -> None:
     """A run that is resumed after a crash judges a study again, and its later verdict stands."""
+    is_unchecked = validation.verdict is Verdict.SKIPPED and not validation.excused
+    last_seen = sa.select(t.kernels.c.version).filter_by(name=validation.winner.study.kernel)
     values = {
         "config": validation.winner.trial.config.to_json(),
         "tuned_us": validation.winner.trial.latency_us,
@@ -28,6 +30,7 @@ def record(
         "checked_study_id": checked,
         "trial_uid": validation.trial.uid if validation.trial else None,
         "replacement": None if validation.replacement is None else validation.replacement.to_json(),
+        "unchecked_version": connection.scalar(last_seen) if is_unchecked else None,
         "created_at": now(),
     }
     save = rows.upsert(connection, t.validations).values(run_id=run, study_id=judged, **values)

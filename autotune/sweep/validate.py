@@ -121,19 +121,28 @@ def _run_again(
     if session.run and (earlier := session.store.checked_before(session.run, session.study, config)):
         return earlier  # the run was killed between this trial and its verdict
     checked = [check(config)]
-    (trial,), race = session.race(inputs, checked)
+    default = session.complete(Config()) if checked[0].ok else config
+    if default != config and _needs_baseline(session, default):
+        checked += session.check(inputs, [default], Phase.VALIDATION)
+    (trial, *_), race = session.race(inputs, checked)
     timed = before and trial.ok and not session.worker.device.simulated
     if timed and before and verdict_for(change(before, trial)) is not Verdict.SAME:
-        (second,), second_race = session.race(inputs, checked)
+        (second, *_), second_race = session.race(inputs, checked)
         if not second.ok or abs(change(before, second) - 1) < abs(change(before, trial) - 1):
             trial, race = second, second_race
     session.record([trial])
     if trial.ok:
         # A winner that is the default must not seem to gain or lose against an older timing of itself.
-        is_default = config in race.configs and config == session.complete(Config())
-        itself = {"default": race.configs[config]} if is_default else {}
-        session.store.record_baselines(session.study, race.peers | itself, session.run)
+        own = {"default": race.configs[default]} if default in race.configs else {}
+        session.store.record_baselines(session.study, race.peers | own, session.run)
     return trial
+
+
+def _needs_baseline(session: ShapeSession, default: Config) -> bool:
+    """The first winner under new versions is timed beside the default, unless that is known to fail."""
+    study, evidence = session.study, session.store.shape_evidence(session.study)
+    fails = any((f.study.version, f.trial.config) == (study.version, default) for f in evidence.failures)
+    return not fails and all(winner.study != study for winner in (*evidence.winners, *evidence.withdrawn))
 
 
 def _successor(session: ShapeSession, inputs: InputsKey, broken: Winner, failure: Trial) -> Config | None:

@@ -87,6 +87,8 @@ SHAPES = f"""
         CASE
             WHEN (v.verdict = 'broken' OR v.verdict = 'slower' AND v.replacement IS NULL)
                 AND v.created_at >= COALESCE(w.measured_at, v.created_at) THEN v.verdict
+            WHEN latest.unchecked_version = {VERSION}
+                AND latest.created_at >= COALESCE(w.measured_at, latest.created_at) THEN 'unchecked'
             WHEN {OUTDATED} THEN 'stale'
             WHEN w.study_id IS NULL THEN 'untuned'
             ELSE 'current'
@@ -112,6 +114,10 @@ SHAPES = f"""
         JOIN studies checked ON checked.id = judged.checked_study_id
         WHERE own.shape_id = sh.id AND checked.version = {VERSION}
     )
+    LEFT JOIN validations latest ON latest.id = (
+        SELECT MAX(judged.id) FROM studies own JOIN validations judged ON judged.study_id = own.id
+        WHERE own.shape_id = sh.id AND (judged.verdict <> 'skipped' OR judged.unchecked_version IS NOT NULL)
+    )
 """
 
 STALE_SHAPES = f"""
@@ -122,8 +128,31 @@ STALE_SHAPES = f"""
     WHERE s.stale
 """
 
+# Only screenings are timed alike, and what has failed since is no rival.
+KNOB_EFFECTS = f"""
+    SELECT kernel, device, simulated, shape_key, study_id, knob, value, trials, failures, best_us,
+        best_us / NULLIF(MIN(best_us) OVER (PARTITION BY kernel, device, shape_key, study_id), 0) AS slowdown
+    FROM (
+        SELECT sh.kernel, d.name AS device, d.name = 'interpreter' AS simulated, sh.key AS shape_key,
+            st.id AS study_id, knob.key AS knob, {{value}} AS value, COUNT(*) AS trials,
+            COUNT(CASE WHEN t.status <> 'ok' THEN 1 END) AS failures,
+            MIN(CASE WHEN t.status = 'ok' AND t.phase = 'screen' AND NOT EXISTS (
+                SELECT 1 FROM {FAILURES}
+                WHERE x.shape_id = sh.id AND x.config = t.config AND xs.version = st.version
+            ) THEN t.latency_us END) AS best_us
+        FROM studies st
+        JOIN shapes sh ON sh.id = st.shape_id
+        JOIN devices d ON d.id = sh.device_id
+        JOIN trials t ON t.study_id = st.id CROSS JOIN {{knobs}} knob
+        GROUP BY 1, 2, 3, 4, 5, 6, 7
+    ) by_value
+"""
+
 DIALECTS = {
     "sqlite": {
+        "knobs": "json_each(t.config)",
+        # SQLite reads JSON's true as 1.
+        "value": "CASE WHEN knob.type IN ('true', 'false', 'null') THEN knob.type ELSE knob.value || '' END",
         "may_be_same": """NOT EXISTS (
             SELECT 1 FROM json_each(w.config) ours JOIN json_each(x.config) theirs ON ours.key = theirs.key
             WHERE ours.value IS NOT theirs.value
@@ -136,6 +165,8 @@ DIALECTS = {
         )""",
     },
     "postgresql": {
+        "knobs": "json_each_text(CAST(t.config AS json))",
+        "value": "COALESCE(knob.value, 'null')",
         "may_be_same": """NOT EXISTS (
             SELECT 1 FROM jsonb_each(CAST(w.config AS jsonb)) ours
             WHERE ours.value <> CAST(x.config AS jsonb) -> ours.key
@@ -152,14 +183,20 @@ DIALECTS = {
 
 def upgrade() -> None:
     connection = op.get_bind()
-    for view in ("v_stale", "v_shapes", "v_winners"):
+    for view in ("v_knob_effects", "v_stale", "v_shapes", "v_winners"):
         op.execute(f"DROP VIEW {view}")
     op.add_column("kernels", sa.Column("nearest_space", sa.Text))
+    op.add_column("validations", sa.Column("unchecked_version", sa.Text))
     for name, schema in connection.execute(sa.text("SELECT name, schema FROM kernels")).all():
         if name in BUILT_IN:
             change = sa.text("UPDATE kernels SET nearest_space = :space WHERE name = :name")
             connection.execute(change, {"space": json.dumps(json.loads(schema)["space"]), "name": name})
     op.execute(ROUNDS)
-    winners = WINNERS.format(**DIALECTS[connection.dialect.name])
-    for view, query in {"v_winners": winners, "v_shapes": SHAPES, "v_stale": STALE_SHAPES}.items():
-        op.execute(f"CREATE VIEW {view} AS {query}")
+    views = {
+        "v_winners": WINNERS,
+        "v_shapes": SHAPES,
+        "v_stale": STALE_SHAPES,
+        "v_knob_effects": KNOB_EFFECTS,
+    }
+    for view, query in views.items():
+        op.execute(f"CREATE VIEW {view} AS {query.format(**DIALECTS[connection.dialect.name])}")

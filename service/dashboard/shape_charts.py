@@ -7,6 +7,7 @@ from typing import Any
 
 from tiletune.autotune.store.stats.history import ShapeHistory
 from tiletune.autotune.store.stats.knobs import value_order
+from tiletune.autotune.store.stats.searches import comparable
 from tiletune.autotune.store.stats.summaries import evenly
 from tiletune.autotune.values.errors import unknown
 from tiletune.autotune.values.records import Trial
@@ -48,7 +49,7 @@ def choose_axes(
 
 
 class Landscape:
-    """The latest trial of each configuration: one that has since failed, in any study, colours no cell."""
+    """One trial of each configuration: one that has since failed, in any study, colours no cell."""
 
     def __init__(
         self,
@@ -57,8 +58,7 @@ class Landscape:
         winner: Mapping[str, Any] | None,
         withdrawn: Container[Any],
     ) -> None:
-        latest = {trial.config: trial for trial in trials}.values()
-        self._trials = [trial for trial in latest if not (trial.ok and trial.config in withdrawn)]
+        self._trials = comparable(trials, withdrawn)
         self._timed = sorted((t for t in self._trials if t.ok and t.latency_us), key=_us)
         self._schema = schema
         self._winner = winner
@@ -117,7 +117,7 @@ def timeline(history: ShapeHistory) -> Scatter | None:
             Point(
                 r.measured_at.isoformat(),
                 r.latency_us,
-                [f"{formats.latency(r.latency_us)}, {r.phase}", label],
+                [f"{formats.latency(r.latency_us)}, {r.phase}", formats.words(r.config), label],
             )
             for r in era.readings
         ]

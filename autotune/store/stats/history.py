@@ -41,7 +41,7 @@ class StudyHistory:
 
 @dataclass(frozen=True, slots=True)
 class Judgement:
-    """`ratio` is the latency then over `tuned_us`. `environment` is None where the check was skipped."""
+    """`ratio` is the latency then over `tuned_us`. The versions are None where the check was skipped."""
 
     created_at: datetime
     run: int | None
@@ -52,6 +52,7 @@ class Judgement:
     ratio: float | None
     replacement: Mapping[str, Any] | None
     environment: Environment | None
+    kernel_version: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,14 +88,13 @@ def history(connection: sa.Connection, key: str) -> ShapeHistory | None:
     studies = [
         _study_history(connection, row) for row in connection.execute(query.order_by(t.studies.c.id)).all()
     ]
-    withdrawn: list[Mapping[str, Any]] = list(map(rows.config, connection.scalars(_WITHDRAWN, {"key": key})))
-    return ShapeHistory(standing, studies, _verdicts(connection, studies), withdrawn)
+    return ShapeHistory(standing, studies, _verdicts(connection, studies), withdrawn(connection, standing))
 
 
-def last_search(sizes: Mapping[int, int]) -> int:
-    """Given each study's count of trials, the newest that was searched: a validation's has only a few."""
-    most = max(sizes.values())
-    return max(study_id for study_id, size in sizes.items() if size * 4 >= most)
+def withdrawn(connection: sa.Connection, shape: ShapeRow) -> list[Mapping[str, Any]]:
+    """The winner may have failed in another environment before it passed in this one."""
+    failed = map(rows.config, connection.scalars(_WITHDRAWN, {"key": shape.shape_key}))
+    return [config for config in failed if config != shape.config]
 
 
 def _study_history(connection: sa.Connection, study: sa.Row) -> StudyHistory:
@@ -122,9 +122,16 @@ def _readings(connection: sa.Connection, study_id: int) -> list[Reading]:
     return sorted(fastest.values(), key=lambda reading: reading.measured_at)
 
 
+_VERDICTS = sa.select(
+    *t.validations.c["created_at", "run_id", "verdict", "detail", "config", "tuned_us", "ratio"],
+    *t.validations.c["replacement", "checked_study_id"],
+)
+
+
 def _verdicts(connection: sa.Connection, studies: list[StudyHistory]) -> list[Judgement]:
     environments = {each.study_id: each.environment for each in studies}
-    query = sa.select(t.validations).where(rows.among(t.validations.c.study_id, list(environments)))
+    versions = {each.study_id: each.kernel_version for each in studies}
+    query = _VERDICTS.where(rows.among(t.validations.c.study_id, list(environments)))
     return [
         Judgement(
             created_at=row.created_at,
@@ -136,6 +143,7 @@ def _verdicts(connection: sa.Connection, studies: list[StudyHistory]) -> list[Ju
             ratio=row.ratio,
             replacement=rows.config(row.replacement) if row.replacement else None,
             environment=environments.get(row.checked_study_id),
+            kernel_version=versions.get(row.checked_study_id),
         )
         for row in connection.execute(query.order_by(t.validations.c.id.desc()).limit(MAX_VERDICTS))
     ]

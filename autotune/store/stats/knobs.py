@@ -1,7 +1,7 @@
 """What each knob's values cost, estimated from a sample of shapes. The view `v_knob_effects` has all."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,18 +10,21 @@ import sqlalchemy as sa
 
 from tiletune.autotune.store import rows
 from tiletune.autotune.store import tables as t
-from tiletune.autotune.store.stats.history import last_search
+from tiletune.autotune.store.stats.history import withdrawn
+from tiletune.autotune.store.stats.searches import FEWEST_PASSES, comparable, search_behind
 from tiletune.autotune.store.stats.shapes import ShapeRow
 from tiletune.autotune.store.stats.summaries import evenly, geometric_mean
 from tiletune.autotune.values.mappings import spell
+from tiletune.autotune.values.records import Trial
 
+FEWEST_SHAPES = 2
 MAX_SHAPES = 50
 MAX_TRIALS = 2_000
 
 
 @dataclass(frozen=True, slots=True)
 class ValueEffect:
-    """`slowdown` is the best latency with this value over the best with any: a geometric mean of shapes.
+    """`slowdown` is the best screening with this value over the best with any: a geometric mean of shapes.
 
     It passed on `shapes` of them, and the fastest trial of `wins` of them has it.
     """
@@ -40,7 +43,7 @@ class KnobEffect:
 
 @dataclass(frozen=True, slots=True)
 class KnobEffects:
-    """The knob that matters most comes first. `sampled` of the `shapes` that have a winner were read."""
+    """The knob that matters most comes first. Of the `shapes` with a winner, `sampled` searches were read."""
 
     kernel: str
     device: str
@@ -57,11 +60,15 @@ def value_order(value: Any) -> tuple[float, str]:
 
 def knob_effects(connection: sa.Connection, shapes: Sequence[ShapeRow]) -> KnobEffects:
     """`shapes` are those of one kernel on one device."""
-    tuned = sorted([row.study_id for row in shapes if row.config is not None])
+    tuned = sorted([row for row in shapes if row.config is not None], key=lambda row: row.study_id)
+    searches = [
+        comparable(search[1], set(withdrawn(connection, row)))
+        for row in _sample(connection, shapes[0].kernel, shapes[0].device, tuned)
+        if (search := search_behind(connection, row))
+    ]
     slowdowns: dict[str, dict[Any, list[float]]] = defaultdict(lambda: defaultdict(list))
-    sample = _sample(connection, tuned)
-    for study_id in sample:
-        for (knob, value), slowdown in _slowdowns(connection, study_id).items():
+    for trials in searches:
+        for (knob, value), slowdown in _slowdowns(trials).items():
             slowdowns[knob][value].append(slowdown)
     knobs = [
         KnobEffect(knob, [_effect(value, values[value]) for value in sorted(values, key=value_order)])
@@ -69,33 +76,36 @@ def knob_effects(connection: sa.Connection, shapes: Sequence[ShapeRow]) -> KnobE
     ]
     knobs.sort(key=lambda knob: -max(effect.slowdown for effect in knob.values))
     return KnobEffects(
-        shapes[0].kernel, shapes[0].device, shapes[0].simulated, len(tuned), len(sample), knobs
+        shapes[0].kernel, shapes[0].device, shapes[0].simulated, len(tuned), len(searches), knobs
     )
 
 
-def _sample(connection: sa.Connection, served: Sequence[int]) -> list[int]:
-    """Of evenly spread shapes, the studies that hold their searches: about MAX_TRIALS trials in all."""
-    chosen = t.studies.alias()
-    shapes = sa.select(chosen.c.shape_id).where(rows.among(chosen.c.id, evenly(served, MAX_SHAPES)))
-    query = sa.select(*t.studies.c["shape_id", "id", "ok"]).where(t.studies.c.shape_id.in_(shapes))
-    sizes: dict[int, dict[int, int]] = defaultdict(dict)
-    for shape_id, study_id, passed in connection.execute(query):
-        sizes[shape_id][study_id] = passed
-    spread = {last_search(each): max(each.values()) for each in sizes.values()}
-    return evenly(sorted(spread), max(2, len(spread) * MAX_TRIALS // (sum(spread.values()) or 1)))
+def _sample(connection: sa.Connection, kernel: str, device: str, tuned: Sequence[ShapeRow]) -> list[ShapeRow]:
+    """Evenly spread over the shapes that may hold a search: about MAX_TRIALS trials in all."""
+    query = (
+        sa.select(t.shapes.c.key, sa.func.max(t.studies.c.ok))
+        .join_from(t.shapes, t.studies)
+        .where(*rows.within(kernel, device), t.studies.c.ok >= FEWEST_PASSES)
+        .group_by(t.shapes.c.key)
+    )
+    sizes = dict(connection.execute(query).all())
+    spread = evenly([row for row in tuned if row.shape_key in sizes], MAX_SHAPES)
+    total = sum(sizes[row.shape_key] for row in spread)
+    return evenly(spread, max(FEWEST_SHAPES, len(spread) * MAX_TRIALS // (total or 1)))
 
 
-# Only `study_id` is compared in SQL. Given the status too, SQLite may walk that index instead.
-_TRIALS = sa.select(*t.trials.c["config", "status", "latency_us"]).where(
-    t.trials.c.study_id == sa.bindparam("study")
-)
-
-
-def _slowdowns(connection: sa.Connection, study_id: int) -> dict[tuple[str, Any], float]:
-    found = connection.execute(_TRIALS, {"study": study_id}).all()
-    timed = sorted([(us, config) for config, status, us in found if status == "ok" and us], reverse=True)
+def _slowdowns(trials: Sequence[Trial]) -> dict[tuple[str, Any], float]:
+    """A search that held a knob at one value says nothing of it."""
+    values = Counter(knob for knob, _ in {setting for trial in trials for setting in trial.config.items()})
+    timed = [(us, trial.config) for trial in trials if trial.ok and (us := trial.latency_us)]
     # Slowest first, so that each value is left with its fastest trial.
-    return {setting: us / timed[-1][0] for us, config in timed for setting in rows.config(config).items()}
+    timed.sort(key=lambda pair: -pair[0])
+    return {
+        (knob, value): us / timed[-1][0]
+        for us, config in timed
+        for knob, value in config.items()
+        if values[knob] > 1
+    }
 
 
 def _effect(value: Any, slowdowns: list[float]) -> ValueEffect:

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from tiletune.autotune.store import rows
 from tiletune.autotune.store.columns import Moment, Text
 
-ShapeState = Literal["broken", "slower", "stale", "untuned", "current"]
+ShapeState = Literal["broken", "slower", "unchecked", "stale", "untuned", "current"]
 
 
 @dataclass(slots=True)
@@ -39,7 +39,7 @@ class ShapeRow:
     bytes: float | None
 
     def is_in(self, state: ShapeState) -> bool:
-        """A shape that is broken or slower may be stale as well."""
+        """A shape that is broken, slower or unchecked may be stale as well."""
         return self.stale if state == "stale" else self.state == state
 
 

@@ -7,6 +7,7 @@ from tiletune.autotune.store.database import Database
 from tiletune.autotune.store.stats.failures import Failures, failures
 from tiletune.autotune.store.stats.history import ShapeHistory, history
 from tiletune.autotune.store.stats.knobs import KnobEffects, knob_effects
+from tiletune.autotune.store.stats.searches import search_behind
 from tiletune.autotune.store.stats.shapes import ShapeRow
 from tiletune.autotune.store.stats.summaries import ShapeSummaries
 from tiletune.autotune.values.records import Trial
@@ -17,7 +18,7 @@ class Stats:
         self._database = database
 
     def summaries(self) -> ShapeSummaries:
-        """Reads every shape, so keep what it gives."""
+        """Its first use reads every shape, so keep what it gives."""
         return ShapeSummaries(self._database)
 
     def failures(self, kernel: str | None = None, device: str | None = None) -> Failures:
@@ -31,6 +32,10 @@ class Stats:
     def knob_effects(self, shapes: Sequence[ShapeRow]) -> KnobEffects:
         with self._database.reading() as connection:
             return knob_effects(connection, shapes)
+
+    def search_behind(self, shape: ShapeRow) -> tuple[int, list[Trial]] | None:
+        with self._database.reading() as connection:
+            return search_behind(connection, shape)
 
     def study_trials(self, study_id: int) -> list[Trial]:
         """Oldest first."""

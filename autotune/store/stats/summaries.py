@@ -48,6 +48,7 @@ class Summary:
     stale: int
     slower: int
     broken: int
+    unchecked: int
     untuned: int
     gain_over_default: float | None
     gain_over_torch: float | None
@@ -74,6 +75,7 @@ class KernelShapes:
             stale=sum([row.stale for row in rows]),
             slower=states["slower"],
             broken=states["broken"],
+            unchecked=states["unchecked"],
             untuned=states["untuned"],
             gain_over_default=geometric_mean([row.gain_over_default for row in rows]),
             gain_over_torch=geometric_mean([row.gain_over_torch for row in rows]),
@@ -90,7 +92,6 @@ class ShapeSummaries:
         self._groups: dict[tuple[str, str], KernelShapes] = {}
         self._revision = 0
         self._present: set[tuple[Any, ...]] = set()
-        self.groups()
 
     def groups(self, kernel: str | None = None, device: str | None = None) -> list[KernelShapes]:
         """By device, then by kernel."""

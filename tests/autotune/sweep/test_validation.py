@@ -118,6 +118,17 @@ def test_a_winner_that_passes_under_a_new_version_stops_being_stale(desk, shape,
     assert (served["config"], served["stale"]) == (winner, False)
 
 
+def test_a_winner_keeps_a_gain_over_the_default_under_a_new_version(desk, shape):
+    default = desk.result("bench", desk.scale, shape)["default"]["config"]
+    desk.run("tune", desk.scale, shape, f"--set=block={2048 if default['block'] != 2048 else 512}")
+    desk.edit("tl.load(x + places, places < n) * factor", "factor * tl.load(x + places, places < n)")
+    desk.run("validate")
+    with Store.open(desk.db) as store:
+        validated, tuned = store.evidence()[0].winners
+        assert store.baselines(validated.study)["default"] != store.baselines(tuned.study)["default"]
+        assert [trial.config for trial in store.study_trials(validated.study)] == [tuned.trial.config]
+
+
 def test_a_winner_that_passes_under_a_new_triton_stops_being_stale(desk, shape, winner):
     with Store.open(desk.db) as store:
         (tuned,) = store.evidence()[0].winners

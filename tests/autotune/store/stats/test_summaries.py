@@ -68,6 +68,19 @@ def test_a_board_follows_every_kind_of_change(store):
     assert row().state == "current"
 
 
+def test_a_winner_that_could_not_be_run_is_unchecked_until_one_is(store):
+    study, following = tune(store, 10), store.stats.summaries()
+
+    def after_skip(excused):
+        store.record_validation(Validation(store.winner(study), Verdict.SKIPPED, excused=excused), None)
+        return shapes(following)[key(study)].state
+
+    assert [after_skip(excused) for excused in (True, False, True)] == ["current", "unchecked", "unchecked"]
+    assert (following.groups()[0].summary.unchecked, shapes(following)[key(study)].config) == (1, BEST)
+    validate(store, study, "same")
+    assert shapes(following)[key(study)].state == "current"
+
+
 def test_going_back_to_an_older_environment_shows_its_winner_again(store):
     study = tune(store, 10)
     validate(store, study, "slower", environment=UPGRADED)

@@ -4,7 +4,7 @@ import pytest
 import sqlalchemy as sa
 
 from support.cli import ROOT
-from support.results import key, one_in_each_state, tune
+from support.results import SECOND, key, one_in_each_state, tune, validate
 
 MANUAL = (ROOT / "docs" / "dashboard.md").read_text()
 
@@ -53,6 +53,12 @@ def test_knob_effects_spell_values_alike_in_both_databases(store):
         ("swap", "false", 1, 1),
         ("swap", "true", 0, 3),
     ]
+
+
+def test_knob_effects_leave_out_finals_and_what_was_withdrawn(store):
+    validate(store, tune(store, 100, second=2), "broken", replacement=SECOND)
+    sql = "SELECT value, best_us, slowdown FROM v_knob_effects WHERE knob = 'split_k' ORDER BY 1"
+    assert query(store, sql) == [("1", 200, 1), ("2", 300, 1.5)]
 
 
 def test_the_manual_lists_every_view_with_exactly_its_columns(store):
