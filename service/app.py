@@ -1,5 +1,7 @@
 """Puts the service together. Imports neither torch nor Triton, and never a user's file."""
 
+from collections.abc import Callable
+
 from fastapi import FastAPI
 
 from tiletune.autotune.lookup.winners import WinnerLookup
@@ -11,7 +13,13 @@ from tiletune.service.metrics import Meter, Metrics
 from tiletune.service.models.common import Refusal
 
 
-def create_app(store: Store, *, token: str | None = None, read_only: bool = False) -> FastAPI:
+def create_app(
+    store: Store,
+    *,
+    token: str | None = None,
+    read_only: bool = False,
+    worker_fault: Callable[[], str | None] = lambda: None,
+) -> FastAPI:
     """The service over an open store. With no `token` it answers only under a loopback Host."""
     app = FastAPI(
         title="tiletune",
@@ -26,6 +34,7 @@ def create_app(store: Store, *, token: str | None = None, read_only: bool = Fals
     app.state.export = winners.LatestExport(store)
     app.state.token = token
     app.state.read_only = read_only
+    app.state.worker_fault = worker_fault
     app.state.metrics = Metrics()
     errors.install(app)
     app.add_middleware(Guard, any_host=token is not None)

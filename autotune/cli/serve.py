@@ -49,11 +49,14 @@ def command(
         if load:
             with WorkerPool() as pool:
                 PermittedKernels(store, pool, load)
+        local = None
         if worker and not export:
-            stack.enter_context(LocalWorker(store.url, load or [], timeout, notice))
+            local = stack.enter_context(LocalWorker(store.url, load or [], timeout, notice))
         from tiletune.service.app import create_app  # last, so that the worker starts meanwhile
 
-        app = create_app(store, token=token, read_only=bool(export))
+        app = create_app(
+            store, token=token, read_only=bool(export), worker_fault=lambda: local.fault if local else None
+        )
         address = f"[{host}]" if ":" in host else host
         source = f"{export} (read-only)" if export else store.name
         notice(f"serving {source} at http://{address}:{listener.getsockname()[1]}")

@@ -52,6 +52,7 @@ def command(
         announce(pool)
         _note_never_passed(lookup, name)
         with recorded_run(store, "validate", {"kernel": name, "retune": retune}) as run:
+            store.plan_validation(run.id, winners)
             validations = validate(store, pool, winners, run.id, load, retune=retune, observer=run)
             run.results = [validation_json(validation) for validation in validations]
     counts = Counter(validation.verdict for validation in validations)

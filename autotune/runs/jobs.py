@@ -1,6 +1,8 @@
 """The work of each kind of run. Both go on from what earlier claims stored."""
 
+import contextlib
 import copy
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +15,7 @@ from tiletune.autotune.sweep.session import ShapeRequest
 from tiletune.autotune.sweep.subjects import winners_to_check
 from tiletune.autotune.sweep.tune import Options, tune
 from tiletune.autotune.sweep.validate import validate, validation_json
+from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.records import Validation, Verdict, Winner
 from tiletune.autotune.values.work import LoadedKernel
@@ -57,7 +60,8 @@ class ClaimedRun:
         heartbeat.start_at(len(planned) - len(left), len(planned))
         retune = self.request.retune
         validate(self.store, self.pool, left, self.run, self._load, retune=retune, observer=heartbeat)
-        untuned = [s for s in self.request.shapes if not any(_is_for(winner, s) for winner in planned)]
+        found = {shape for shapes in self._asked_for(planned).values() for shape in shapes}
+        untuned = [shape for shape in self.request.shapes if shape not in found]
         skipped = {"kernel": self.request.kernel, "verdict": Verdict.SKIPPED, "detail": "it has no winner"}
         return self.results_so_far() + [skipped | {"shape": shape} for shape in untuned]
 
@@ -66,9 +70,24 @@ class ClaimedRun:
         winners = winners_to_check(
             WinnerLookup(self.store), self.pool, self._load, request.kernel, request.device
         )
-        return [
-            w for w in winners if not request.shapes or any(_is_for(w, shape) for shape in request.shapes)
-        ]
+        return list(self._asked_for(winners)) if request.shapes else winners
+
+    def _asked_for(self, winners: Iterable[Winner]) -> dict[Winner, set[Shape]]:
+        """Those that the request names, each with the shapes that name it.
+
+        A shape given without its hidden fields stands for every tuned one that a call cannot tell from it.
+        """
+        if not (asked := set(self.request.shapes)):
+            return {}
+        schema, forms = WinnerLookup(self.store).schema(self.request.kernel or ""), set(map(tuple, asked))
+        found = {}
+        for winner in winners:
+            shape = winner.study.shape
+            with contextlib.suppress(InputError):  # it may have been stored before a field was added
+                shape = schema.parse(shape)
+            if named := asked & {Shape((name, shape.get(name)) for name in form) for form in forms}:
+                found[winner] = named
+        return found
 
 
 def _is_settled(validation: Validation | None) -> bool:
@@ -76,8 +95,3 @@ def _is_settled(validation: Validation | None) -> bool:
     return validation is not None and (
         validation.verdict is not Verdict.BROKEN or validation.replacement is not None
     )
-
-
-def _is_for(winner: Winner, shape: Shape) -> bool:
-    """A shape given without its hidden fields stands for every tuned one that a call cannot tell from it."""
-    return shape.items() <= winner.study.shape.items()

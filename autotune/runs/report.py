@@ -6,33 +6,43 @@ from datetime import datetime
 from typing import Any
 
 from tiletune.autotune.runs.request import RunRequest
+from tiletune.autotune.values.records import now
 from tiletune.autotune.values.runs import Run, RunState, WorkerRecord
 
+READY = "is ready:"
 _WORKERS_NAMED = 3
+_START_S = 120
 
 
-def waiting(run: Run, workers: Sequence[WorkerRecord]) -> str | None:
-    """Why a queued run will not start as things stand. None if it only awaits its turn."""
+def waiting(run: Run, workers: Sequence[WorkerRecord], fault: str | None = None) -> str | None:
+    """Why a queued run will not start as things stand. None if it only awaits its turn.
+
+    `fault` is why the service's own worker cannot start.
+    """
     if run.state is not RunState.QUEUED or run.request is None:
         return None
-    if not workers:
-        return "no worker is running yet: one takes some seconds to start, and `tiletune worker` adds one"
     request = RunRequest.from_json(run.request)
     obstacles = {worker.name: request.obstacle(worker) for worker in workers}
     if None in obstacles.values():
         return None
+    if fault:
+        return f"the service's worker cannot start: {fault}"
+    if not workers and (now() - run.created_at).total_seconds() < _START_S:
+        return "no worker is running yet: one takes some seconds to start, and `tiletune worker` adds one"
+    if not workers:
+        return "no worker is running: start one with `tiletune worker`"
     reasons = [f"{name} {obstacle}" for name, obstacle in obstacles.items()]
     return f"no worker can take it: {'; '.join(reasons[:_WORKERS_NAMED])}"
 
 
-def summary(run: Run, workers: Sequence[WorkerRecord]) -> dict[str, Any]:
+def summary(run: Run, workers: Sequence[WorkerRecord], fault: str | None = None) -> dict[str, Any]:
     return {
         "id": run.id,
         "kind": run.kind,
         "kernel": run.kernel,
         "state": run.state,
         "progress": asdict(run.progress),
-        "waiting": waiting(run, workers),
+        "waiting": waiting(run, workers, fault),
         "cancelling": run.cancelling,
         "worker": run.worker,
         "error": run.error or None,
@@ -42,8 +52,8 @@ def summary(run: Run, workers: Sequence[WorkerRecord]) -> dict[str, Any]:
     }
 
 
-def whole(run: Run, workers: Sequence[WorkerRecord]) -> dict[str, Any]:
-    return summary(run, workers) | {"request": run.request, "results": run.results or []}
+def whole(run: Run, workers: Sequence[WorkerRecord], fault: str | None = None) -> dict[str, Any]:
+    return summary(run, workers, fault) | {"request": run.request, "results": run.results or []}
 
 
 def timestamp(moment: datetime | None) -> str | None:

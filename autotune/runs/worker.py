@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from tiletune.autotune.runs.heartbeat import Heartbeat
 from tiletune.autotune.runs.jobs import ClaimedRun
 from tiletune.autotune.runs.kernels import PermittedKernels
+from tiletune.autotune.runs.report import READY
 from tiletune.autotune.runs.request import RunRequest
 from tiletune.autotune.store.leases import RENEW_S, process_name
 from tiletune.autotune.store.store import Store
@@ -45,7 +46,7 @@ class QueueWorker:
         """Until `stop` is set. It outlasts an outage of the database."""
         self._pool.interrupt()
         self._announce()
-        self._say(f"worker {self._me.name} is ready: {', '.join(self._me.devices)}, Triton {self._me.triton}")
+        self._say(f"worker {self._me.name} {READY} {', '.join(self._me.devices)}, Triton {self._me.triton}")
         while not self._stop.is_set():
             try:
                 self._announce()

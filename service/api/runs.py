@@ -9,7 +9,6 @@ from starlette.exceptions import HTTPException
 from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.runs import report
 from tiletune.autotune.runs.request import RunRequest
-from tiletune.autotune.store.queue import RunQueue
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.fields import MAX_INT
 from tiletune.autotune.values.mappings import Shape
@@ -45,7 +44,7 @@ def start_run(
     """Queues a run. It is kept in the database, so it outlives the service and any worker."""
     order, runs = _order(current_winners(request), body), request.app.state.store.queue
     run_id = runs.submit(order.to_json(), idempotency_key or None, MAX_QUEUED_RUNS)
-    return JsonResponse(_document(runs, run_id), 202, {"Location": f"/v1/runs/{run_id}"})
+    return JsonResponse(_document(request, run_id), 202, {"Location": f"/v1/runs/{run_id}"})
 
 
 @router.get("/v1/runs", response_model=models.Runs)
@@ -58,29 +57,30 @@ def list_runs(
     """Runs, newest first, those made on the command line too."""
     runs = request.app.state.store.queue
     page, workers = runs.page(state, cursor, limit), runs.workers()
-    items = [report.summary(run, workers) for run in page.items]
+    items = [report.summary(run, workers, request.app.state.worker_fault()) for run in page.items]
     return tagged(request, {"items": items, "next": cursor_text(page.next)})
 
 
 @router.get("/v1/runs/{id}", response_model=models.Run)
 def get_run(request: Request, id: RunId) -> Response:
     """A run's state, progress and results."""
-    return tagged(request, _document(request.app.state.store.queue, id))
+    return tagged(request, _document(request, id))
 
 
 @router.post("/v1/runs/{id}/cancel", response_model=models.Run, dependencies=[Depends(may_change_runs)])
 def cancel_run(request: Request, id: RunId) -> Response:
     """Stops a run, and keeps what it has measured. 409 for one that is done or has failed."""
     runs = request.app.state.store.queue
-    _document(runs, id)
+    _document(request, id)
     runs.cancel(id)
-    return JsonResponse(_document(runs, id))
+    return JsonResponse(_document(request, id))
 
 
-def _document(runs: RunQueue, run_id: int) -> dict[str, Any]:
+def _document(request: Request, run_id: int) -> dict[str, Any]:
+    runs = request.app.state.store.queue
     if (run := runs.get(run_id)) is None:
         raise HTTPException(404, f"there is no run {run_id}")
-    return report.whole(run, runs.workers())
+    return report.whole(run, runs.workers(), request.app.state.worker_fault())
 
 
 def _order(lookup: WinnerLookup, body: models.NewRun) -> RunRequest:
