@@ -6,7 +6,7 @@ from fastapi import FastAPI
 
 from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.store.store import Store
-from tiletune.service import dashboard, errors
+from tiletune.service import dashboard, errors, sign_in
 from tiletune.service.api import best, diff, docs, health, records, runs, winners
 from tiletune.service.guard import Guard
 from tiletune.service.metrics import Meter, Metrics
@@ -17,6 +17,7 @@ def create_app(
     store: Store,
     *,
     token: str | None = None,
+    public_reads: bool = False,
     read_only: bool = False,
     worker_fault: Callable[[], str | None] = lambda: None,
 ) -> FastAPI:
@@ -33,13 +34,14 @@ def create_app(
     app.state.lookup = WinnerLookup(store)
     app.state.export = winners.LatestExport(store)
     app.state.token = token
+    app.state.public_reads = public_reads
     app.state.read_only = read_only
     app.state.worker_fault = worker_fault
     app.state.metrics = Metrics()
     errors.install(app)
-    app.add_middleware(Guard, any_host=token is not None)
+    app.add_middleware(Guard)
     app.add_middleware(Meter, metrics=app.state.metrics)
-    for routes in (health, best, records, winners, diff, runs, docs):
+    for routes in (health, best, records, winners, diff, runs, docs, sign_in):
         app.include_router(routes.router)
     dashboard.install(app)
     return app

@@ -1,11 +1,31 @@
 """What Prometheus reads."""
 
 import time
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tiletune.autotune.store.stats.summaries import Summary
+
 _BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 5)
+
+
+class WinnerCounts(Collector):
+    """The overview's counts. A kernel that a replaced database lacks leaves no series behind."""
+
+    def __init__(self) -> None:
+        self.summaries: Sequence[Summary] = ()
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        labels = ["kernel", "device", "state"]
+        gauge = GaugeMetricFamily("tiletune_winners", "Shapes, by their winner's state.", labels=labels)
+        for each in self.summaries:
+            for state in ("tuned", "stale", "slower", "broken", "unchecked"):
+                gauge.add_metric([each.kernel, each.device, state], getattr(each, state))
+        yield gauge
 
 
 class Metrics:
@@ -25,6 +45,8 @@ class Metrics:
             ["match"],
             registry=self.registry,
         )
+        self.winners = WinnerCounts()
+        self.registry.register(self.winners)
         self.runs = Gauge("tiletune_runs", "Runs, by state.", ["state"], registry=self.registry)
         self.workers = Gauge("tiletune_workers", "Workers that are alive.", registry=self.registry)
 

@@ -11,7 +11,7 @@ from tiletune.autotune.cli.output import brief, in_order, notice, print_json, pr
 from tiletune.autotune.lookup import machine, sources
 from tiletune.autotune.lookup.matching import Finding
 from tiletune.autotune.lookup.targets import is_elsewhere, stored_name, version_at
-from tiletune.autotune.lookup.winners import WinnerLookup
+from tiletune.autotune.lookup.winners import Scope, WinnerLookup
 from tiletune.autotune.values.answer import Answer
 from tiletune.autotune.values.catalog import installed_targets
 from tiletune.autotune.values.errors import InputError, unknown
@@ -45,13 +45,9 @@ def command(
 ) -> None:
     """Show the configuration that is served for a shape, with its evidence."""
     raw = pairs(fields)
-    try:
-        lookup = (sources.named(db) if db else sources.configured()).read(_WAIT_S)
-    except sources.NoDatabaseError as error:
-        notice(str(error))
-        lookup = WinnerLookup()
+    source = sources.named(db) if db else sources.configured()
     device = device or machine.device_name()
-    name = _name(kernel, lookup)
+    lookup, name = _read(source, kernel, device)
     version = kernel_version or version_at(kernel, lookup.versions(name or ""))
     finding = lookup.find(name, raw, device, triton, version) if name else Finding()
     if name is None or (answer := finding.answer) is None:
@@ -59,6 +55,9 @@ def command(
             notice(finding.absence)
         else:
             _explain_absence(lookup, name, [kernel, *(fields or ())], device)
+            tuned = {*source.devices(name, _WAIT_S), *lookup.shipped_devices(name)} if name else set()
+            if others := sorted(tuned - {device}):
+                notice(f"the kernel has records on {', '.join(others)}: name one with --device")
         if as_json:
             print_json(None)
         raise typer.Exit(1)
@@ -69,6 +68,17 @@ def command(
         print_json(answer.to_json())
     else:
         _show(answer, schema)
+
+
+def _read(source: sources.Source, reference: str, device: str) -> tuple[WinnerLookup, str | None]:
+    """The kernel's stored name, and of all the winners only its own on that device."""
+    try:
+        lookup = source.read(_WAIT_S, ())
+    except sources.NoDatabaseError as error:
+        notice(str(error))
+        return WinnerLookup(), _name(reference, WinnerLookup())
+    name = _name(reference, lookup)
+    return source.read(_WAIT_S, [Scope(name, device)]) if name else lookup, name
 
 
 def _name(reference: str, lookup: WinnerLookup) -> str | None:
@@ -89,8 +99,6 @@ def _explain_absence(lookup: WinnerLookup, name: str | None, words: list[str], d
     else:
         advice = "tune it as file.py:name or, under triton_autotune, by running its program"
     notice(f"nothing is stored for this shape on {device}; {advice}")
-    if name and (others := sorted({*lookup.devices(name), *lookup.shipped_devices(name)} - {device})):
-        notice(f"the kernel has records on {', '.join(others)}: name one with --device")
 
 
 def _show(answer: Answer, schema: Schema) -> None:

@@ -1,14 +1,19 @@
 """A store to read from, whether `--db` names a database or an export."""
 
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tiletune.autotune.exchange.loading import read_export
 from tiletune.autotune.store.location import MissingStoreError, is_export, locate
+from tiletune.autotune.store.sqlite_file import stamp_of
 from tiletune.autotune.store.store import Store
+from tiletune.autotune.values.errors import TiletuneError
 from tiletune.autotune.values.schema import Schema
+
+_LOOK_EVERY_S = 0.25
 
 
 @contextmanager
@@ -22,6 +27,38 @@ def browse(source: str | None) -> Iterator[Store]:
     else:
         with Store.open(source, read_only=True) as store:
             yield store
+
+
+@contextmanager
+def follow_export(source: str, warn: Callable[[str], None]) -> Iterator[Store]:
+    """`browse`, for a service: when the export is replaced, so is its scratch database."""
+    path = locate(source).path or Path(source)
+    loaded, ended = stamp_of(path), threading.Event()
+
+    def follow(scratch: Path) -> None:
+        nonlocal loaded
+        seen = loaded
+        while not ended.wait(_LOOK_EVERY_S):
+            before, seen = seen, stamp_of(path)
+            if seen == before != loaded:  # a file that is still growing is left until it rests
+                loaded = seen
+                try:
+                    snapshot = read_export(path)
+                    with tempfile.TemporaryDirectory(dir=scratch.parent) as folder:
+                        with Store.open(Path(folder, scratch.name)) as fresh:
+                            fresh.merge(snapshot)
+                        Path(folder, scratch.name).replace(scratch)
+                except (TiletuneError, OSError) as error:
+                    warn(f"{error}; the earlier winners are still served")
+
+    with browse(source) as store:
+        follower = threading.Thread(target=follow, args=(Path(store.name),), daemon=True)
+        follower.start()
+        try:
+            yield store
+        finally:
+            ended.set()
+            follower.join()
 
 
 def stored_schemas(source: str | None) -> dict[str, Schema]:

@@ -11,15 +11,17 @@ from tiletune.autotune.lookup import memo, shipped, sources
 from tiletune.autotune.lookup.matching import Finding
 from tiletune.autotune.lookup.query import Query
 from tiletune.autotune.lookup.recording import Recorder, RecordingError, suite_row
-from tiletune.autotune.lookup.winners import WinnerLookup
+from tiletune.autotune.lookup.winners import Scope, WinnerLookup
 from tiletune.autotune.values.errors import InputError
 
 CALL_WAIT_S = 2.0
 PRELOAD_WAIT_S = 30.0
 # While a sweep writes, the file changes all the time; a model must not spend its own on reading it.
 REREAD_PAUSE_S = 1.0
+_REREAD_WAIT_S = 0.1  # a process that closes the file locks it for a moment
 _SETTINGS = (
     "TILETUNE_URL",
+    "TILETUNE_TOKEN",
     "TILETUNE_DB",
     "TILETUNE_SHIPPED",
     "TILETUNE_MATCH",
@@ -47,13 +49,15 @@ class Resolver:
         self._opened = False
         self._source: sources.Source | None = None
         self._stamp: Hashable = None
+        self._scopes: set[Scope] = set()
+        self._has_failed = False
         self._next_read = 0.0
         self._warned: set[Hashable] = set()
 
     def find(self, query: Query, is_chosen: bool) -> Finding:
         self._follow_settings()
         if not self._preloaded:
-            self._follow_source()
+            self._follow_source(Scope(query.schema.name, query.device))
         finding = self._lookup.find_for_call(query, exact_only=self._exact_only)
         if is_chosen:
             return finding
@@ -91,24 +95,29 @@ class Resolver:
             memo.forget_all()
         self._settings, self._opened = settings, False
 
-    def _follow_source(self) -> None:
-        before = self._lookup, self._lookup.revision
+    def _follow_source(self, scope: Scope) -> None:
+        """Only the kernels and devices that are called are read. A source that failed is not waited for."""
+        before = self._lookup, self._lookup.position
         try:
             if not self._opened:
                 self._opened, self._source, self._lookup, self._next_read = True, None, WinnerLookup(), 0.0
+                self._scopes, self._has_failed = set(), False
                 self._source = sources.configured()
+            is_new = scope not in self._scopes
+            self._scopes.add(scope)
+            if self._source and is_new and not self._has_failed:
                 self._read(self._source, CALL_WAIT_S)
             elif self._source and time.monotonic() >= self._next_read and self._source.stamp() != self._stamp:
-                self._read(self._source, 0.0, REREAD_PAUSE_S)
+                self._read(self._source, _REREAD_WAIT_S, REREAD_PAUSE_S)
         except Exception as error:  # whatever is wrong with the source, the model must go on
             self._warn(self._settings, f"{error}; going on without it")
-        if before != (self._lookup, self._lookup.revision):
+        if before != (self._lookup, self._lookup.position):
             memo.forget_all()
 
     def _read(self, source: sources.Source, wait_s: float, pause_s: float = 0.0) -> None:
-        self._stamp = source.stamp()
+        self._stamp, self._has_failed = source.stamp(), True
         try:
-            self._lookup = source.read(wait_s)
+            self._lookup, self._has_failed = source.read(wait_s, self._scopes), False
         finally:
             self._next_read = time.monotonic() + pause_s
 

@@ -4,16 +4,20 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import platformdirs
 
 from tiletune.autotune.lookup.index import EvidenceIndex
-from tiletune.autotune.lookup.winners import WinnerLookup
+from tiletune.autotune.lookup.winners import Scope, WinnerLookup
 from tiletune.autotune.values.errors import StoreError, TiletuneError
 from tiletune.autotune.values.stored import Snapshot
+from tiletune.autotune.values.tokens import authorization
+
+if TYPE_CHECKING:
+    from tiletune.autotune.store.store import Store
 
 _TRANSFER_S = 10.0
 
@@ -26,8 +30,14 @@ class Source(Protocol):
     def stamp(self) -> Hashable:
         """Cheap, and different once there is reason to read again."""
 
-    def read(self, wait_s: float) -> WinnerLookup:
-        """Raises a TiletuneError. No connection stays open."""
+    def read(self, wait_s: float, scopes: Collection[Scope] | None = None) -> WinnerLookup:
+        """Every kernel's schema, and the evidence of `scopes`, or of all where it is None.
+
+        Raises a TiletuneError. No connection stays open.
+        """
+
+    def devices(self, kernel: str, wait_s: float) -> list[str]:
+        """Those with records of a kernel, read or not. Ask it after `read`."""
 
 
 def configured() -> Source:
@@ -61,14 +71,14 @@ class File:
         self._path = path
         self._optional = optional
         self._lookup = WinnerLookup()
-        self._inode: int | None = None
+        self._export_stamp: Hashable = None
 
     def stamp(self) -> Hashable:
         return _stat(self._path), _stat(Path(f"{self._path}-wal"))
 
-    def read(self, wait_s: float) -> WinnerLookup:
+    def read(self, wait_s: float, scopes: Collection[Scope] | None = None) -> WinnerLookup:
         try:
-            return self._read(wait_s)
+            return self._read(wait_s, scopes)
         except (FileNotFoundError, NoDatabaseError):
             if self._optional:
                 return WinnerLookup()
@@ -76,68 +86,95 @@ class File:
         except OSError as error:
             raise StoreError(f"cannot read the database {self._path}: {error.strerror}") from None
 
-    def _read(self, wait_s: float) -> WinnerLookup:
-        inode = self._path.stat().st_ino
+    def devices(self, kernel: str, wait_s: float) -> list[str]:
+        return self._lookup.devices(kernel)
+
+    def _read(self, wait_s: float, scopes: Collection[Scope] | None) -> WinnerLookup:
+        self._path.stat()  # where there is no database, no SQL library need be imported
         from tiletune.autotune.store.location import is_export
 
-        if is_export(self._path):
-            return _of_export(self._path.read_bytes(), str(self._path))
-        self._lookup = _refreshed(
-            self._lookup if inode == self._inode else WinnerLookup(), self._path, wait_s
-        )
-        self._inode = inode
+        if not is_export(self._path):
+            self._export_stamp = None
+            with _opened(self._path, wait_s) as store:
+                self._lookup.refresh(store)
+                self._lookup.load(store, scopes)
+        elif (stamp := self.stamp()) != self._export_stamp:
+            index = EvidenceIndex()
+            _add_export(index, self._path.read_bytes(), str(self._path))
+            self._lookup, self._export_stamp = WinnerLookup(index=index), stamp
         return self._lookup
 
 
 class Server:
-    """PostgreSQL. It is read once: a running model must not wait on the network again."""
+    """PostgreSQL. Its stamp never changes: a running model must not wait on the network for news."""
 
     def __init__(self, url: str) -> None:
         self._url = url
+        self._lookup = WinnerLookup()
 
     def stamp(self) -> Hashable:
         return None
 
-    def read(self, wait_s: float) -> WinnerLookup:
-        return _refreshed(WinnerLookup(), self._url, wait_s)
+    def read(self, wait_s: float, scopes: Collection[Scope] | None = None) -> WinnerLookup:
+        with _opened(self._url, wait_s) as store:
+            self._lookup.refresh(store)
+            self._lookup.load(store, scopes)
+        return self._lookup
+
+    def devices(self, kernel: str, wait_s: float) -> list[str]:
+        return self._lookup.devices(kernel)
 
 
 class Service:
-    """A `tiletune serve`. It is read once, like a database server."""
+    """A `tiletune serve`. Each scope is asked for once."""
 
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/")
         self._name = "the service at " + url.rpartition("@")[2]
+        self._index = EvidenceIndex()
+        self._lookup = WinnerLookup(index=self._index)
+        self._read: set[Scope] = set()
 
     def stamp(self) -> Hashable:
         return None
 
-    def read(self, wait_s: float) -> WinnerLookup:
-        return _of_export(self._download(wait_s), self._name)
+    def read(self, wait_s: float, scopes: Collection[Scope] | None = None) -> WinnerLookup:
+        if not scopes:
+            query = {} if scopes is None else {"studies": "false"}
+            _add_export(self._index, self._download("/v1/winners", query, wait_s), self._name)
+        for scope in set(scopes or ()) - self._read:
+            _add_export(self._index, self._download("/v1/winners", scope._asdict(), wait_s), self._name)
+            self._read.add(scope)
+        return self._lookup
 
-    def snapshot(self, wait_s: float) -> Snapshot:
+    def devices(self, kernel: str, wait_s: float) -> list[str]:
+        body = self._download("/v1/kernels", {}, wait_s)
+        with _reading(self._name):
+            kernels = {each["name"]: each for each in json.loads(body)["items"]}
+        return kernels.get(kernel, {}).get("devices", [])
+
+    def snapshot(self, wait_s: float, scope: Scope) -> Snapshot:
         """The winners with their trials."""
         from tiletune.autotune.exchange.document import from_document
 
-        body = self._download(wait_s)
+        body = self._download("/v1/winners", scope._asdict(), wait_s)
         with _reading(self._name):
             return from_document(json.loads(body))
 
-    def _download(self, wait_s: float) -> bytes:
+    def _download(self, path: str, query: dict[str, str], wait_s: float) -> bytes:
         import httpx
 
         body = bytearray()
         try:
-            with httpx.Client(base_url=self._url) as client:
+            with httpx.Client(base_url=self._url, headers=authorization()) as client:
                 # A service that is down costs only the short wait; one that is up may have much to send.
                 client.send(client.build_request("GET", "/healthz", timeout=wait_s), stream=True).close()
                 patience_s = max(wait_s, _TRANSFER_S)
                 deadline = time.monotonic() + patience_s
-                with client.stream("GET", "/v1/winners", timeout=patience_s) as response:
-                    if response.status_code != httpx.codes.OK:
-                        raise StoreError(
-                            f"{self._name} answered {response.status_code} {response.reason_phrase}"
-                        )
+                with client.stream("GET", path, params=query, timeout=patience_s) as response:
+                    if (status := response.status_code) != httpx.codes.OK:
+                        advice = ": set TILETUNE_TOKEN to its token" * (status == httpx.codes.UNAUTHORIZED)
+                        raise StoreError(f"{self._name} answered {status} {response.reason_phrase}{advice}")
                     for chunk in response.iter_bytes():
                         body += chunk
                         if time.monotonic() > deadline:  # httpx limits each wait, not their sum
@@ -147,25 +184,21 @@ class Service:
         return bytes(body)
 
 
-def _refreshed(lookup: WinnerLookup, database: str | Path, wait_s: float) -> WinnerLookup:
+def _opened(database: str | Path, wait_s: float) -> "Store":
     from tiletune.autotune.store.location import MissingStoreError
     from tiletune.autotune.store.store import Store
 
     try:
-        with Store.open(database, read_only=True, wait_s=wait_s) as store:
-            lookup.refresh(store)
+        return Store.open(database, read_only=True, wait_s=wait_s)
     except MissingStoreError as error:
         raise NoDatabaseError(str(error)) from None
-    return lookup
 
 
-def _of_export(data: bytes, name: str) -> WinnerLookup:
+def _add_export(index: EvidenceIndex, data: bytes, name: str) -> None:
     from tiletune.autotune.exchange.winners_file import load_winners
 
-    index = EvidenceIndex()
     with _reading(name):
         index.update(*load_winners(json.loads(data)))
-    return WinnerLookup(index=index)
 
 
 @contextlib.contextmanager

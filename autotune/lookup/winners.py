@@ -1,8 +1,10 @@
 """The one place that answers look-ups, for the command line, the service and running programs."""
 
+import itertools
 import threading
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tiletune.autotune.lookup import shipped
 from tiletune.autotune.lookup.index import EvidenceIndex, KernelWinners
@@ -16,6 +18,7 @@ from tiletune.autotune.values.releases import check_release
 from tiletune.autotune.values.schema import Schema
 
 if TYPE_CHECKING:
+    from tiletune.autotune.store.revisions import Position
     from tiletune.autotune.store.store import Store
 
 
@@ -27,8 +30,18 @@ class AmbiguousDeviceError(InputError):
         self.choices = choices
 
 
+class Scope(NamedTuple):
+    """All that one look-up reads: a kernel's evidence on a device, by their names."""
+
+    kernel: str
+    device: str
+
+
 class WinnerLookup:
-    """A store's winners in memory, and the shipped ones. Thread-safe. Only `refresh` reads the store."""
+    """A store's winners in memory, and the shipped ones. Thread-safe.
+
+    A kernel's evidence on a device is read when it is first asked for, and its changes after a `refresh`.
+    """
 
     def __init__(self, store: "Store | None" = None, *, index: EvidenceIndex | None = None) -> None:
         self._store = store
@@ -36,25 +49,56 @@ class WinnerLookup:
         self._ships = shipped.is_wanted()
         self._lock = threading.Lock()
         self._refreshing = threading.Lock()
-        self.revision: int | None = None
+        self._tuned: set[tuple[str, str]] = set()
+        self._read_to: dict[Scope, int] = {}
+        self._reading: dict[Scope, threading.Lock] = {}
+        self.position: Position | None = None
         self.refresh()
 
     def refresh(self, store: "Store | None" = None) -> bool:
-        """Reads what has changed, and says whether anything had. `store`: the same database, opened again."""
+        """Says whether anything has changed. `store` is the same database, opened again."""
         store = store or self._store
-        if store is None or store.revision() == self.revision:
+        if store is None or store.follow(self.position).position == self.position:
             return False
         with self._refreshing:
-            revision, known = store.revision(), self.revision or 0
-            if revision == self.revision:
+            since, position = store.follow(self.position)
+            if position == self.position:
                 return True
-            # A revision that went back means that the database was restored or replaced.
-            index, since = (self._index, known) if revision >= known else (EvidenceIndex(), 0)
-            shapes, kernels, devices = store.evidence(since=since), store.kernels(), store.devices()
+            kernels, devices, tuned = store.kernels(), store.devices(), store.tuned()
             with self._lock:
-                index.update(kernels, devices, shapes)
-                self._index, self.revision = index, revision
+                if not since:
+                    self._index, self._read_to = EvidenceIndex(), {}
+                self._index.update(kernels, devices, ())
+                self._tuned, self.position = tuned, position
         return True
+
+    def load(self, store: "Store", scopes: Iterable[Scope] | None) -> None:
+        """Brings these scopes, or all, up to the last `refresh`. One that is slow holds up no other."""
+        for scope in itertools.starmap(Scope, sorted(self._tuned)) if scopes is None else scopes:
+            if scope in self._tuned:
+                with self._reading.setdefault(scope, threading.Lock()):
+                    self._catch_up(store, scope)
+
+    def _catch_up(self, store: "Store", scope: Scope) -> None:
+        with self._lock:
+            index, read_to, position = self._index, self._read_to, self.position
+        if position and read_to.get(scope) != position.revision:
+            shapes = store.evidence(scope.kernel, read_to.get(scope, 0), scope.device)
+            with self._lock:
+                index.update({}, (), shapes)
+                read_to[scope] = position.revision
+
+    @contextmanager
+    def _holding(self, *scopes: Scope) -> Iterator[None]:
+        """The lock, with these scopes read."""
+        while True:
+            index = self._index
+            if self._store:
+                self.load(self._store, scopes)
+            with self._lock:
+                if index is self._index:  # else the database was replaced meanwhile
+                    yield
+                    return
 
     def schemas(self) -> dict[str, Schema]:
         return {name: kernel.schema for name, kernel in self._index.kernels.items()} | builtin_schemas()
@@ -75,7 +119,8 @@ class WinnerLookup:
     def devices(self, kernel: str) -> list[str]:
         """The devices that have records of a kernel."""
         with self._lock:
-            return sorted(self._index.winners.get(kernel, ()))
+            stored = (device for name, device in self._tuned if name == kernel)
+            return sorted({*stored, *self._index.winners.get(kernel, ())})
 
     def shipped_devices(self, kernel: str) -> list[str]:
         return sorted(self._shipped(kernel))
@@ -99,7 +144,7 @@ class WinnerLookup:
             if not choices:
                 return Finding()
             device = choices[0]
-        with self._lock:
+        with self._holding(Scope(kernel, device)):
             stored = self._index.kernels.get(kernel)
             meant = version or (stored.version if stored else None)
             now = Freshness(lambda: meant, self._index.environments.get(device), triton or None)
@@ -107,7 +152,7 @@ class WinnerLookup:
 
     def find_for_call(self, query: Query, *, exact_only: bool = False) -> Finding:
         """For a running kernel, which knows its own schema, version and environment."""
-        with self._lock:
+        with self._holding(Scope(query.schema.name, query.device)):
             now = Freshness(query.version, query.environment)
             matcher = self._matcher(query.schema, query.device, now, exact_only)
             if query.shape is None:
@@ -116,7 +161,8 @@ class WinnerLookup:
 
     def evidence(self, kernel: str | None = None, device: str | None = None) -> list[ShapeEvidence]:
         """By kernel, then by device. Never of shipped winners."""
-        with self._lock:
+        scopes = (Scope(k, d) for k, d in self._tuned if kernel in (None, k) and device in (None, d))
+        with self._holding(*scopes):
             return [
                 evidence
                 for name, by_device in sorted(self._index.winners.items())

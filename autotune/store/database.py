@@ -1,16 +1,16 @@
 """Transactions, with every failure turned into a StoreError that names its cause."""
 
-import os
+import errno
 import sqlite3
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import sqlalchemy as sa
 
-from tiletune.autotune.store.engines import make_engine
-from tiletune.autotune.store.location import Location
+from tiletune.autotune.store import postgres
+from tiletune.autotune.store.location import Location, UnwritableStoreError
+from tiletune.autotune.store.sqlite_file import UNWRITABLE, SqliteFile, error_name
 from tiletune.autotune.values.errors import StoreError
 
 _SQLITE_CAUSES = {
@@ -22,6 +22,7 @@ _SQLITE_CAUSES = {
     "SQLITE_CANTOPEN": "the file cannot be opened; check the permissions on it and on its folder",
     "SQLITE_READONLY": "the file or its folder cannot be written to",
 }
+_UNWRITABLE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 _OLDEST_SQLITE = (3, 35)  # the first with RETURNING
 
 
@@ -37,18 +38,24 @@ def sqlite_too_old() -> str | None:
 
 
 class Database:
+    """`prepare` is called before the first use of a file that has taken the place of the one opened."""
+
     def __init__(self, location: Location, read_only: bool, wait_s: float) -> None:
         self.location = location
         self.read_only = read_only
         self.wait_s = wait_s
-        self.engine = make_engine(location, read_only, wait_s)
+        self.prepare: Callable[[], None] = lambda: None
+        self._file = SqliteFile(location.path, read_only, wait_s) if location.path else None
+        self.engine = self._file.engine if self._file else postgres.make_engine(location, read_only, wait_s)
+        self._prepared = 0
+        self._preparing = threading.Lock()
         # SQLite's writers wait for each other by sleeping and trying again. Threads can queue instead.
         self._turn = threading.Lock()
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
         """Every statement sees the same moment, and no writer is held up."""
-        with self.explaining("read"), self.engine.connect() as connection:
+        with self.explaining("read"), self.connected(writes=False) as connection:
             if self.location.path:
                 connection.exec_driver_sql("BEGIN")
             else:
@@ -61,11 +68,23 @@ class Database:
         """Committed at the end, or rolled back. SQLite runs one at a time; PostgreSQL is READ COMMITTED."""
         if self.read_only:
             raise StoreError(f"cannot write to the database {self.location.name}: it was opened read-only")
-        with self.explaining("write to"), self._queued(), self.engine.connect() as connection:
+        with self.explaining("write to"), self._queued(), self.connected(writes=True) as connection:
             if self.location.path:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
             connection.commit()
+
+    def connected(self, writes: bool) -> AbstractContextManager[sa.Connection]:
+        """For the few statements that cannot run in a transaction."""
+        if self._file is None:
+            return self.engine.connect()
+        self._file.notice_replacement()
+        if self._prepared != self._file.replacements:
+            with self._preparing:
+                if self._prepared != (replacements := self._file.replacements):
+                    self.prepare()
+                    self._prepared = replacements
+        return self._file.connected(writes)
 
     @contextmanager
     def _queued(self) -> Iterator[None]:
@@ -84,10 +103,12 @@ class Database:
         except (sa.exc.SQLAlchemyError, sqlite3.Error, OSError) as error:
             cause = getattr(error, "orig", None) or error
             message = f"cannot {action} the database {self.location.name}: {self._describe(cause)}"
-            raise StoreError(message) from cause
+            lacks_room = getattr(cause, "errno", None) in _UNWRITABLE_ERRNOS
+            is_unwritable = lacks_room or error_name(cause).startswith(UNWRITABLE)
+            raise (UnwritableStoreError if is_unwritable else StoreError)(message) from cause
 
     def _describe(self, cause: BaseException) -> str:
-        code = getattr(cause, "sqlite_errorname", "")
+        code = error_name(cause)
         if code == "SQLITE_ERROR" and (too_old := sqlite_too_old()):
             return too_old
         for prefix, text in _SQLITE_CAUSES.items():
@@ -97,7 +118,5 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
-        if self.location.path and not self.read_only:
-            # The last connection to close puts the log on the disk. Where others are open, we do.
-            with suppress(OSError), Path(f"{self.location.path}-wal").open("rb") as log:
-                os.fsync(log.fileno())
+        if self._file:
+            self._file.close()

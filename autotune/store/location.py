@@ -22,6 +22,10 @@ class MissingStoreError(StoreError):
     """A database that may not be created does not exist yet."""
 
 
+class UnwritableStoreError(StoreError):
+    """The disk is full, or the file or its mount is read-only. Reading may still work."""
+
+
 @dataclass(frozen=True)
 class Location:
     """`name` is for messages and never holds a password. `path` is None for a server."""

@@ -5,7 +5,7 @@ import re
 import sqlite3
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -16,10 +16,12 @@ from tiletune.autotune.store.database import Database, sqlite_too_old
 from tiletune.autotune.store.location import (
     Location,
     MissingStoreError,
+    UnwritableStoreError,
     default_path,
     is_export,
     is_on_network,
 )
+from tiletune.autotune.store.sqlite_file import error_name, is_writable
 from tiletune.autotune.values.errors import StoreError
 from tiletune.autotune.values.records import now
 
@@ -48,13 +50,21 @@ def open_database(location: Location, read_only: bool, create: bool, wait_s: flo
             if revision is None and not location.path:
                 _need_unicode(database)
             if not read_only and location.path:
+                _need_writable(location.path)
                 _choose_journal(database, location.path)
             if not read_only and revision != known_revisions()[-1]:
                 migrate(database)
     except BaseException:
         database.close()
         raise
+    database.prepare = functools.partial(_open_replacement, location, read_only, wait_s)
     return database
+
+
+def _open_replacement(location: Location, read_only: bool, wait_s: float) -> None:
+    """It is checked, and migrated, as the file before it was."""
+    with suppress(UnwritableStoreError):
+        open_database(location, read_only, False, wait_s).close()
 
 
 def _inspect_file(database: Database, path: Path, create: bool) -> str | None:
@@ -82,6 +92,13 @@ def _need_folder(path: Path, create: bool) -> None:
         raise StoreError(f"cannot open the database {path}: the folder {path.parent} does not exist")
     if create:
         path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _need_writable(path: Path) -> None:
+    if path.exists() and not is_writable(path):
+        raise UnwritableStoreError(
+            f"cannot write to the database {path}: the file or its folder is read-only"
+        )
 
 
 def _need_unicode(database: Database) -> None:
@@ -123,11 +140,12 @@ def _choose_journal(database: Database, path: Path) -> None:
     deadline = time.monotonic() + database.wait_s
     while True:
         try:
-            with database.engine.connect() as connection:
+            with database.connected(writes=True) as connection:
                 connection.exec_driver_sql(f"PRAGMA journal_mode = {mode}").all()
+                connection.commit()
             return
         except sa.exc.OperationalError as error:
-            if "BUSY" not in getattr(error.orig, "sqlite_errorname", "") or time.monotonic() > deadline:
+            if "BUSY" not in error_name(error) or time.monotonic() > deadline:
                 raise
             time.sleep(0.01)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tiletune.autotune.store import baselines, evidence, registry, revisions, rows
+from tiletune.autotune.store import baselines, evidence, registry, rows
 from tiletune.autotune.store import tables as t
 from tiletune.autotune.values.evidence import fold
 from tiletune.autotune.values.records import Phase, Status, Study
@@ -33,10 +33,11 @@ def without_studies(connection: sa.Connection, kernel: str | None, device: str |
     return Snapshot(kernels, devices, [])
 
 
-def changes(connection: sa.Connection, since: int, shapes: int) -> Changes:
-    later = sa.select(t.shapes.c.revision).where(t.shapes.c.revision > since).order_by(t.shapes.c.revision)
-    until = connection.scalar(later.offset(shapes - 1).limit(1)) or revisions.current(connection)
-    query = evidence.STUDIES.where(t.shapes.c.revision > since, t.shapes.c.revision <= until)
+def changes(connection: sa.Connection, kernel: str, device: str, since: int, shapes: int) -> Changes:
+    wanted = (t.shapes.c.revision > since, *rows.within(kernel, device))
+    later = sa.select(t.shapes.c.revision).where(*wanted).order_by(t.shapes.c.revision)
+    until = connection.scalar(later.offset(shapes - 1).limit(1))
+    query = evidence.STUDIES.where(*wanted, sa.true() if until is None else t.shapes.c.revision <= until)
     return Changes(until, dict(_records(connection, query, everything=False)))
 
 

@@ -14,6 +14,7 @@ from tiletune.autotune.store import (
     merging,
     registry,
     revisions,
+    rows,
     snapshots,
     studies,
     tables,
@@ -25,6 +26,7 @@ from tiletune.autotune.store.database import Database
 from tiletune.autotune.store.location import locate
 from tiletune.autotune.store.opening import open_database
 from tiletune.autotune.store.queue import RunQueue
+from tiletune.autotune.store.revisions import Position, Progress
 from tiletune.autotune.store.stats.stats import Stats
 from tiletune.autotune.store.studies import StudyIds
 from tiletune.autotune.store.trials import append
@@ -56,7 +58,6 @@ from tiletune.autotune.values.stored import (
     StoredTrial,
 )
 
-_REMEMBERED_STUDIES = 4096
 _PAGE = 20_000
 
 
@@ -67,7 +68,6 @@ class Store:
         self._database = database
         self.queue = RunQueue(database)
         self.stats = Stats(database)
-        self._ids: dict[Study, StudyIds] = {}
 
     @classmethod
     def open(
@@ -105,6 +105,10 @@ class Store:
     def name(self) -> str:
         return self._database.location.name
 
+    @property
+    def read_only(self) -> bool:
+        return self._database.read_only
+
     def save_kernel(self, schema: Schema, version: str) -> None:
         with self._database.writing() as connection:
             if registry.save_kernel(connection, StoredKernel(schema, version)):
@@ -127,30 +131,24 @@ class Store:
         with self._database.writing() as connection:
             registry.record_limits(connection, device, limits)
 
-    def open_study(self, study: Study, workload: Workload) -> None:
+    @contextlib.contextmanager
+    def _writing(self, study: Study) -> Iterator[tuple[sa.Connection, StudyIds]]:
+        """With the study made and its shape locked. No id is remembered, since the file may be replaced."""
         with self._database.writing() as connection:
             ids, new_device = studies.add(connection, study)
             studies.lock(connection, ids.shape)
-            described = studies.describe(connection, ids.study, workload)
-            if new_device or described:
-                revisions.advance(connection, [ids.shape] if described else [])
-        if len(self._ids) >= _REMEMBERED_STUDIES:
-            self._ids.clear()
-        self._ids[study] = ids
+            yield connection, ids
+            if new_device:
+                revisions.advance(connection)
 
-    def _find(self, connection: sa.Connection, study: Study) -> StudyIds | None:
-        return self._ids.get(study) or studies.find(connection, study)
-
-    def _opened(self, study: Study) -> StudyIds:
-        while (ids := self._ids.get(study)) is None:
-            self.open_study(study, Workload())
-        return ids
+    def open_study(self, study: Study, workload: Workload) -> None:
+        with self._writing(study) as (connection, ids):
+            if studies.describe(connection, ids.study, workload):
+                revisions.advance(connection, [ids.shape])
 
     def record(self, study: Study, trials: Iterable[Trial], run: int | None = None) -> None:
         """Append the trials whose uid is new, as one round, and derive the winner, in one transaction."""
-        ids = self._opened(study)
-        with self._database.writing() as connection:
-            studies.lock(connection, ids.shape)
+        with self._writing(study) as (connection, ids):
             ordered = winners.in_order(connection, ids.shape, list(trials))
             new = append(connection, ids.study, study.kernel, ordered, run)
             if winners.follow(connection, ids, new.values()):
@@ -158,23 +156,19 @@ class Store:
 
     def record_baselines(self, study: Study, timings: Mapping[str, Timing], run: int | None = None) -> None:
         """The name "default" is the default configuration, and every other is a torch peer."""
-        ids = self._opened(study)
-        with self._database.writing() as connection:
-            studies.lock(connection, ids.shape)
+        with self._writing(study) as (connection, ids):
             baselines.record(connection, ids.study, timings, now(), run)
             revisions.advance(connection, [ids.shape])
 
     def baselines(self, study: Study) -> dict[str, Timing]:
         with self._database.reading() as connection:
-            ids = self._find(connection, study)
+            ids = studies.find(connection, study)
             return baselines.of_study(connection, ids.study) if ids else {}
 
     def record_validation(self, validation: Validation, run: int | None) -> None:
         """The verdict and its evidence. Its trial is stored by `record`."""
-        judged = self._opened(validation.winner.study)
-        checked = self._opened(validation.study).study if validation.study else None
-        with self._database.writing() as connection:
-            studies.lock(connection, judged.shape)
+        with self._writing(validation.winner.study) as (connection, judged):
+            checked = studies.add(connection, validation.study)[0].study if validation.study else None
             validations.record(connection, validation, judged.study, checked, run)
             revisions.advance(connection, [judged.shape])
 
@@ -190,35 +184,35 @@ class Store:
         with self._database.reading() as connection:
             return validations.checked_before(connection, run, study, config)
 
-    def tuned(self) -> set[tuple[str, str]]:
+    def tuned(self, kernel: str | None = None) -> set[tuple[str, str]]:
+        """Each kernel and device name that has records."""
         with self._database.reading() as connection:
-            return validations.tuned(connection)
+            return studies.tuned(connection, kernel)
 
     def study_trials(self, study: Study) -> list[Trial]:
         """Oldest first."""
         with self._database.reading() as connection:
-            ids = self._find(connection, study)
+            ids = studies.find(connection, study)
             return trials.of_study(connection, ids.study) if ids else []
 
     def winner(self, study: Study) -> Winner | None:
         with self._database.reading() as connection:
-            ids = self._find(connection, study)
+            ids = studies.find(connection, study)
             return evidence.winner(connection, ids.study) if ids else None
 
     def finish_search(self, study: Study, digest: str) -> None:
-        ids = self._opened(study)
-        with self._database.writing() as connection:
+        with self._writing(study) as (connection, ids):
             studies.finish_search(connection, ids.study, digest)
 
     def search_finished(self, study: Study, digest: str) -> bool:
         with self._database.reading() as connection:
-            ids = self._find(connection, study)
+            ids = studies.find(connection, study)
             return ids is not None and studies.search_finished(connection, ids.study, digest)
 
     def related_studies(self, study: Study, limit: int) -> list[Study]:
         """The kernel's other studies that have a winner, newest first."""
         with self._database.reading() as connection:
-            return studies.related(connection, study.kernel, self._find(connection, study), limit)
+            return studies.related(connection, study.kernel, studies.find(connection, study), limit)
 
     def setups(self, kernel: str | None = None, device: str | None = None) -> list[SetupUse]:
         """The versions that each kernel was measured under on each device, the last used first."""
@@ -230,11 +224,12 @@ class Store:
         with self._database.reading() as connection:
             return trials.history(connection, kernel, shape, device)
 
-    def evidence(self, kernel: str | None = None, since: int = 0) -> list[ShapeEvidence]:
+    def evidence(
+        self, kernel: str | None = None, since: int = 0, device: str | None = None
+    ) -> list[ShapeEvidence]:
         """Of each shape that changed after revision `since`, whole: it replaces what was held before."""
-        wanted = [] if kernel is None else [tables.shapes.c.kernel == kernel]
         with self._database.reading() as connection:
-            return evidence.changed(connection, since, *wanted)
+            return evidence.changed(connection, since, *rows.within(kernel, device))
 
     def shape_evidence(self, study: Study) -> ShapeEvidence:
         """Of the study's shape, under every version and environment."""
@@ -247,6 +242,11 @@ class Store:
         """Rises whenever evidence, a baseline, a verdict, a kernel or a device's environment changes."""
         with self._database.reading() as connection:
             return revisions.current(connection)
+
+    def follow(self, known: Position | None) -> Progress:
+        """Where the database stands, and from which revision a reader at `known` must read."""
+        with self._database.reading() as connection:
+            return revisions.follow(connection, known or Position())
 
     def trials(
         self,
@@ -292,10 +292,10 @@ class Store:
         with self._database.reading() as connection:
             return snapshots.without_studies(connection, kernel, device)
 
-    def changes(self, since: int, shapes: int = 250) -> Changes:
+    def changes(self, kernel: str, device: str, since: int, shapes: int = 250) -> Changes:
         """What a snapshot holds of the first so many `shapes` that changed after revision `since`."""
         with self._database.reading() as connection:
-            return snapshots.changes(connection, since, shapes)
+            return snapshots.changes(connection, kernel, device, since, shapes)
 
     def merge(self, snapshot: Snapshot) -> Merged:
         """Merging the same snapshot again changes nothing, or finishes a merge that was cut short."""

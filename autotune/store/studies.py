@@ -23,15 +23,18 @@ def shape_key(kernel: str, shape: Shape, device: Device) -> str:
     return digest(kernel, shape.to_json(), device.name, device.arch, str(device.multiprocessors))
 
 
+_FIND = (
+    sa.select(t.studies.c.id, t.studies.c.shape_id)
+    .select_from(t.studies.join(t.shapes).join(t.environments))
+    .where(*(c == sa.bindparam(c.name) for c in (t.shapes.c.key, t.studies.c.version, *rows.ENVIRONMENT)))
+)
+
+
 def find(connection: sa.Connection, study: Study) -> StudyIds | None:
-    query = (
-        sa.select(t.studies.c.id, t.studies.c.shape_id)
-        .select_from(t.studies.join(t.shapes).join(t.environments))
-        .where(t.shapes.c.key == shape_key(study.kernel, study.shape, study.device))
-        .where(t.studies.c.version == study.version)
-        .where(*(column == getattr(study.environment, column.name) for column in rows.ENVIRONMENT))
-    )
-    row = connection.execute(query).first()
+    key = shape_key(study.kernel, study.shape, study.device)
+    row = connection.execute(
+        _FIND, {"key": key, "version": study.version, **asdict(study.environment)}
+    ).first()
     return StudyIds(*row) if row else None
 
 
@@ -86,6 +89,19 @@ def related(connection: sa.Connection, kernel: str, but: StudyIds | None, limit:
         .order_by(t.winners.c.measured_at.desc(), t.winners.c.trial_id.desc())
     )
     return [rows.study(row) for row in connection.execute(query.limit(limit))]
+
+
+def tuned(connection: sa.Connection, kernel: str | None) -> set[tuple[str, str]]:
+    """It steps through the index of shapes from kernel to kernel, so their number costs nothing."""
+    first = sa.select(sa.func.min(t.shapes.c.kernel))
+    found, name = set[tuple[str, str]](), kernel or connection.scalar(first)
+    while name is not None:
+        has_records = sa.exists().where(
+            t.shapes.c.kernel == name, t.shapes.c.device_id == t.devices.c.id, t.shapes.c.revision > 0
+        )
+        found |= {(name, d) for d in connection.scalars(sa.select(t.devices.c.name).where(has_records))}
+        name = None if kernel else connection.scalar(first.where(t.shapes.c.kernel > name))
+    return found
 
 
 def setups(connection: sa.Connection, kernel: str | None, device: str | None) -> list[SetupUse]:

@@ -25,6 +25,14 @@ counter = Table(
     Column("revision", Id, nullable=False),
 )
 
+# A random number for each of the latest revisions. See `revisions.follow`.
+marks = Table(
+    "marks",
+    metadata,
+    Column("slot", Integer, primary_key=True, autoincrement=False),
+    Column("mark", Id, nullable=False),
+)
+
 kernels = Table(
     "kernels",
     metadata,
@@ -72,7 +80,7 @@ shapes = Table(
     Column("shape", Text, nullable=False),
     Column("revision", Id, nullable=False, server_default="0"),
     UniqueConstraint("key", name="uq_shapes"),
-    Index("ix_shapes_kernel", "kernel", "device_id"),
+    Index("ix_shapes_kernel", "kernel", "device_id", "revision"),
     Index("ix_shapes_revision", "revision"),
 )
 

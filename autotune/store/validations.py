@@ -37,12 +37,6 @@ def record(
     connection.execute(save.on_conflict_do_update(index_elements=["run_id", "study_id"], set_=values))
 
 
-def tuned(connection: sa.Connection) -> set[tuple[str, str]]:
-    """Each kernel and device name that has records."""
-    query = sa.select(t.shapes.c.kernel, t.devices.c.name).join(t.devices).distinct()
-    return {(kernel, device) for kernel, device in connection.execute(query)}
-
-
 def plan(connection: sa.Connection, run: int, winners: Sequence[Winner]) -> None:
     found = sa.select(sa.literal(run), t.trials.c.id).where(t.trials.c.uid == sa.bindparam("uid"))
     if winners:

@@ -97,9 +97,12 @@ class Snapshot:
 
 @dataclass(frozen=True, slots=True)
 class Changes:
-    """The studies of the shapes that changed up to `revision`. None: a snapshot now leaves that one out."""
+    """The studies of shapes that changed, with None for one that a snapshot now leaves out.
 
-    revision: int
+    Pass `next` as `since` for more. It is None where there are no more.
+    """
+
+    next: int | None
     studies: Mapping[Study, StudyRecord | None]
 
 

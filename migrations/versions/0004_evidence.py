@@ -1,5 +1,6 @@
 """Evidence belongs to one kernel version, and the views serve by the same rules as a call.
 
+Readers can tell a replaced database from one that has moved on, and read one kernel on one device.
 The store derives winners and withdrawals again after this.
 """
 
@@ -192,6 +193,13 @@ def upgrade() -> None:
             change = sa.text("UPDATE kernels SET nearest_space = :space WHERE name = :name")
             connection.execute(change, {"space": json.dumps(json.loads(schema)["space"]), "name": name})
     op.execute(ROUNDS)
+    op.create_table(
+        "marks",
+        sa.Column("slot", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("mark", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+    )
+    op.drop_index("ix_shapes_kernel")
+    op.create_index("ix_shapes_kernel", "shapes", ["kernel", "device_id", "revision"])
     views = {
         "v_winners": WINNERS,
         "v_shapes": SHAPES,

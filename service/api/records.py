@@ -33,9 +33,15 @@ router = APIRouter(tags=["records"])
 @router.get("/v1/kernels", response_model=Kernels)
 def kernels(request: Request) -> Response:
     """What can be tuned: the installed kernels, and users' kernels that were tuned or loaded."""
-    schemas, stored = current_winners(request).schemas(), request.app.state.store.kernels()
-    installed = installed_targets()
-    items = [_kernel(schemas[name], stored.get(name), name in installed) for name in sorted(schemas)]
+    lookup, stored, installed = (
+        current_winners(request),
+        request.app.state.store.kernels(),
+        installed_targets(),
+    )
+    items = [
+        _kernel(schema, stored.get(name), name in installed) | {"devices": lookup.devices(name)}
+        for name, schema in sorted(lookup.schemas().items())
+    ]
     return tagged(request, {"items": items})
 
 

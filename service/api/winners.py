@@ -1,11 +1,12 @@
 """All winners at once, for programs that look them up in their own memory."""
 
 import threading
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from tiletune.autotune.exchange.document import around, study_text
+from tiletune.autotune.store.revisions import Position
 from tiletune.autotune.store.snapshots import place
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.records import Study
@@ -20,47 +21,62 @@ class _Entry(NamedTuple):
     text: str
 
 
-class LatestExport:
-    """Follows a store by its revision, so a request pays only for the shapes that changed since the last."""
+class _KernelExport:
+    """One kernel on one device. A request pays only for the shapes that changed since the last."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, kernel: str, device: str) -> None:
+        self._store, self._kernel, self._device = store, kernel, device
         self._lock = threading.Lock()
-        self._revision = 0
+        self._position = Position()
         self._entries: dict[Study, _Entry] = {}
 
-    def pieces(self, kernel: str | None, device: str | None) -> list[str]:
-        """Every rank of a job asks at the same moment, and they share one copy of each study's text."""
+    def texts(self) -> list[str]:
         with self._lock:
-            self._catch_up()
-            texts = (
-                entry.text
-                for study, entry in self._entries.items()
-                if kernel in (None, study.kernel) and device in (None, study.device.name)
-            )
-            return list(around(self._store.snapshot_without_studies(kernel, device), texts))
+            since, position = self._store.follow(self._position)
+            while position != self._position:
+                self._read(since)
+                self._position = position
+                since, position = self._store.follow(position)
+                if since:  # else it was replaced meanwhile, and what was read is of two databases
+                    break
+            return [entry.text for entry in self._entries.values()]
 
-    def _catch_up(self) -> None:
-        revision = self._store.revision()
-        if revision < self._revision:  # the database was restored or replaced
-            self._entries, self._revision = {}, 0
-        if revision == self._revision:
-            return
-        while self._revision < revision:
-            changes = self._store.changes(self._revision)
-            if changes.revision <= self._revision:  # restored meanwhile, so `revision` may never come
-                self._entries, self._revision, revision = {}, 0, changes.revision
-                continue
+    def _read(self, since: int) -> None:
+        if not since:
+            self._entries, self._position = {}, Position()
+        after: int | None = since
+        while after is not None:
+            changes = self._store.changes(self._kernel, self._device, after)
             for study, record in changes.studies.items():
                 if record:
                     self._entries[study] = _Entry(place(study), study_text(record))
                 else:
                     self._entries.pop(study, None)
-            self._revision = changes.revision
+            after = changes.next
         self._entries = dict(sorted(self._entries.items(), key=lambda item: item[1].place))
 
 
+class LatestExport:
+    """Follows a store. A kernel's winners on a device are read when they are first asked for."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._parts: dict[tuple[str, str], _KernelExport] = {}
+
+    def pieces(self, kernel: str | None, device: str | None, studies: bool = True) -> list[str]:
+        """Every rank of a job asks at the same moment, and they share one copy of each study's text."""
+        wanted = sorted(p for p in self._store.tuned(kernel) if device in (None, p[1])) if studies else []
+        parts = [self._parts.setdefault(each, _KernelExport(self._store, *each)) for each in wanted]
+        texts = [text for part in parts for text in part.texts()]
+        return list(around(self._store.snapshot_without_studies(kernel, device), texts))
+
+
 @router.get("/v1/winners", response_model=dict[str, Any])
-def winners(request: Request, kernel: Text | None = None, device: Text | None = None) -> Response:
-    """Every winner, in the format of `tiletune export`. It is what `tiletune.preload(url)` reads."""
-    return tagged_pieces(request, request.app.state.export.pieces(kernel or None, device or None))
+def winners(
+    request: Request,
+    kernel: Text | None = None,
+    device: Text | None = None,
+    studies: Annotated[bool, Query(description="False gives only the kernels and devices.")] = True,
+) -> Response:
+    """Every winner, in the format of `tiletune export`. It is what programs with TILETUNE_URL read."""
+    return tagged_pieces(request, request.app.state.export.pieces(kernel or None, device or None, studies))

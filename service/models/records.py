@@ -24,6 +24,7 @@ class Kernel(BaseModel):
     fields: list[ShapeField]
     space: dict[str, list[Any]] = Field(examples=[{"block_m": [64, 128], "split_k": [1, 2, 4]}])
     nearest: list[str] = Field(description="The fields that a nearest match may vary.")
+    devices: list[str] = Field([], description="The models of device that have records of it.")
 
 
 class Kernels(BaseModel):

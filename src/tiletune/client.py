@@ -1,6 +1,5 @@
 """A small typed client for the service."""
 
-import os
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ import httpx
 
 from tiletune.autotune.values.errors import TiletuneError
 from tiletune.autotune.values.mappings import spell
+from tiletune.autotune.values.tokens import authorization
 from tiletune.service.models.answers import Answer, Answers
 from tiletune.service.models.diff import Diff
 from tiletune.service.models.records import Device, Devices, Kernel, Kernels, Trial, Trials
@@ -32,9 +32,7 @@ class Client:
     """Talks to `tiletune serve` at `url`. `token` defaults to TILETUNE_TOKEN."""
 
     def __init__(self, url: str, *, token: str | None = None, timeout_s: float = 30.0) -> None:
-        token = token or os.environ.get("TILETUNE_TOKEN")
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
-        self._http = httpx.Client(base_url=url, headers=headers, timeout=timeout_s)
+        self._http = httpx.Client(base_url=url, headers=authorization(token), timeout=timeout_s)
 
     def __enter__(self) -> Self:
         return self

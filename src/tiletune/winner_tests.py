@@ -23,11 +23,11 @@ class StoredWinners(pytest.Collector):
         try:
             self.pool = WorkerPool()
             self.config.add_cleanup(self.pool.close)
-            with browse(self.config.option.tiletune_db) as store:
-                self._lookup, database = WinnerLookup(store), store.name
             places = self.config.option.tiletune_load
             self._named = {k.schema.name: k for place in places for k in self.pool.load_all(place)}
-            winners = winners_to_check(self._lookup, self.pool, self.load)
+            with browse(self.config.option.tiletune_db) as store:
+                self._lookup, database = WinnerLookup(store), store.name
+                winners = winners_to_check(self._lookup, self.pool, self.load)
         except TiletuneError as error:
             raise self.CollectError(str(error)) from None
         if not any(excuse_for(winner, self.pool) is None for winner in winners):

@@ -82,6 +82,7 @@ def test_it_starts_again_when_the_database_is_restored(store):
     assert text(export) != restored
     with store._database.writing() as connection:
         connection.execute(tables.winners.delete().filter_by(study_id=2))
+        connection.execute(tables.shapes.update().filter_by(id=2), {"revision": 0})
         connection.execute(tables.counter.update(), {"revision": revision})
     assert text(export) == restored
 
@@ -92,10 +93,10 @@ def test_it_starts_again_when_the_database_is_restored_while_it_reads(store, mon
     for n in (2, 3):
         store.record(study(n), [passed(64)])
 
-    def two_shapes_then_restore(since):
-        asked.append(since)
+    def two_shapes_then_restore(*question):
+        asked.append(question)
         assert len(asked) < 10, "it waits for a revision that is gone"
-        found = changes(since, shapes=2)
+        found = changes(*question, shapes=2)
         with store._database.writing() as connection:
             connection.execute(tables.winners.delete().where(tables.winners.c.study_id > 1))
             connection.execute(tables.shapes.update().where(tables.shapes.c.id > 1), {"revision": 0})
@@ -111,7 +112,7 @@ def test_only_a_changed_shape_is_read_again_and_the_other_texts_are_shared(store
         store.record(study(n), [passed(64)])
     export = LatestExport(store)
     before, read, changes = export.pieces(None, None), [], store.changes
-    monkeypatch.setattr(store, "changes", lambda since: read.append(changes(since)) or read[-1])
+    monkeypatch.setattr(store, "changes", lambda *question: read.append(changes(*question)) or read[-1])
     store.record(study(3), [passed(128)])
     pairs = zip(before, export.pieces(None, None), strict=True)
     assert [old is new for old, new in pairs if '"trials"' in old] == [True, True, False, True, True]

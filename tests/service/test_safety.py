@@ -76,8 +76,8 @@ def test_its_own_page_can_start_and_cancel_a_run(service):
     assert service.post(f"{place}/cancel", headers=headers).json()["state"] == "cancelled"
 
 
-def test_a_token_guards_runs_but_not_reading(tmp_path):
-    with Service(tmp_path / "db", "--no-worker", TILETUNE_TOKEN="sesame") as service:
+def test_with_public_reads_a_token_guards_only_runs(tmp_path):
+    with Service(tmp_path / "db", "--no-worker", "--public-reads", TILETUNE_TOKEN="sesame") as service:
         for headers in ({}, {"Authorization": "Bearer sesam"}, {"Authorization": "Bearer é".encode()}):
             refusal(service.post("/v1/runs", json=VALIDATE, headers=headers), 401)
             refusal(service.post("/v1/runs/1/cancel", headers=headers), 401)

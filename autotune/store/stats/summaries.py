@@ -90,7 +90,7 @@ class ShapeSummaries:
         self._database = database
         self._lock = threading.Lock()
         self._groups: dict[tuple[str, str], KernelShapes] = {}
-        self._revision = 0
+        self._position = revisions.Position()
         self._present: set[tuple[Any, ...]] = set()
 
     def groups(self, kernel: str | None = None, device: str | None = None) -> list[KernelShapes]:
@@ -101,20 +101,20 @@ class ShapeSummaries:
         return [group for (place, name), group in found if device in (None, place) and kernel in (None, name)]
 
     def _catch_up(self, connection: sa.Connection) -> None:
-        revision = revisions.current(connection)
+        since, position = revisions.follow(connection, self._position)
         queries = _VERSIONS, _ENVIRONMENTS, _FAULTS
         present = {(index, *row) for index, query in enumerate(queries) for row in connection.execute(query)}
         # Each of those can change what is stale or served for a shape without touching it.
-        if revision < self._revision or not self._present <= present:
-            self._groups, self._revision = {}, 0
+        if not since or not self._present <= present:
+            self._groups, since = {}, 0
         news: dict[tuple[str, str], dict[str, ShapeRow]] = defaultdict(dict)
-        for row in shapes.changed(connection, self._revision):
+        for row in shapes.changed(connection, since):
             news[row.device, row.kernel][row.shape_key] = row
         for place, rows in news.items():
             known = self._groups[place].shapes if place in self._groups else {}
             if not rows.items() <= known.items():
                 self._groups[place] = KernelShapes({**known, **rows})
-        self._revision, self._present = revision, present
+        self._position, self._present = position, present
 
 
 def select(

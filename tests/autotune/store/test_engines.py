@@ -29,10 +29,11 @@ def test_an_old_sqlite_is_named_before_anything_is_made_and_may_still_read(tmp_p
             connection.exec_driver_sql("SELECT syntax of a later release")
 
 
-def test_closing_puts_the_log_on_the_disk_though_another_keeps_the_database_open(tmp_path, monkeypatch):
+def test_closing_puts_the_log_on_the_disk_where_a_reader_keeps_it_from_being_emptied(tmp_path, monkeypatch):
     synced = []
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
-    with Store.open(tmp_path / "a.db"):
+    with Store.open(tmp_path / "a.db") as reader, reader._database.reading() as connection:
+        connection.exec_driver_sql("SELECT * FROM counter").all()
         with Store.open(tmp_path / "a.db") as store:
             store.record(study(), [passed(64)])
         assert (tmp_path / "a.db-wal").stat().st_ino in synced

@@ -224,7 +224,7 @@ def test_asking_whether_an_open_database_is_an_export_keeps_its_locks(tmp_path):
     visit = (
         f"import sqlite3; c = sqlite3.connect({str(path)!r}); c.execute('SELECT * FROM counter'); c.close()"
     )
-    with Store.open(path):
+    with Store.open(path) as store, store._database.reading():
         assert not is_export(path)
         subprocess.run([sys.executable, "-c", visit], check=True)
         # The visitor deletes the log if it finds no other process's lock.

@@ -34,7 +34,7 @@ def studies(results):
 
 @pytest.fixture(scope="module")
 def service(results, studies):
-    with Service(results.url, "--no-worker", TILETUNE_TOKEN=TOKEN) as started:
+    with Service(results.url, "--no-worker", "--public-reads", TILETUNE_TOKEN=TOKEN) as started:
         yield started
 
 
