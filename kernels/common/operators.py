@@ -46,19 +46,22 @@ def check_operands(**arguments: Any) -> None:
         device = tensor.device
 
 
-def writing_operator(name: str, *written: str) -> Callable[[Callable[..., None]], Any]:
-    """Declares an operator that writes in place.
+def kernel_operator(
+    name: str, *written: str, result: Callable[..., Any] = lambda *_: None
+) -> Callable[[Callable[..., Any]], Any]:
+    """Declares an operator that writes the arguments named, or returns tensors like those of `result`.
 
-    torch's own handling of lazily negated tensors fails on these, so they pass it by and reach the checks.
-    torch.compile shows the negation only to the operator's fake.
+    Lazily negated tensors pass torch's handling by, and reach the checks: it fails on writes, and Inductor
+    drops the sign. torch.compile shows the negation only to the operator's fake.
     """
 
-    def declare(function: Callable[..., None]) -> Any:
-        def fake(*arguments: Any) -> None:
-            for parameter, value in zip(inspect.signature(function).parameters, arguments, strict=True):
+    def declare(function: Callable[..., Any]) -> Any:
+        def fake(*arguments: Any) -> Any:
+            for parameter, value in zip(inspect.signature(function).parameters, arguments, strict=False):
                 for item in value if isinstance(value, list | tuple) else (value,):
                     if isinstance(item, torch.Tensor):
                         forbid_negated(parameter, item)
+            return result(*arguments)
 
         operator = torch.library.custom_op(name, function, mutates_args=written)
         operator.register_fake(fake)

@@ -10,6 +10,7 @@ from tiletune.kernels.common.operators import (
     decode_config,
     encode_config,
     fronts,
+    kernel_operator,
     needs_operator,
 )
 from tiletune.kernels.divmod import tunable
@@ -29,11 +30,6 @@ def fast_divmod(
     return tunable.fast_divmod(x, divisor, config=config)
 
 
-@torch.library.custom_op("tiletune::fast_divmod", mutates_args=())
+@kernel_operator("tiletune::fast_divmod", result=lambda x, *_: (torch.empty_like(x), torch.empty_like(x)))
 def _operator(x: torch.Tensor, divisor: int, config: str | None = None) -> tuple[torch.Tensor, torch.Tensor]:
     return tunable.fast_divmod(x, divisor, config=decode_config(config))
-
-
-@_operator.register_fake
-def _(x: torch.Tensor, divisor: int, config: str | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-    return torch.empty_like(x), torch.empty_like(x)

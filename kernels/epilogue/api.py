@@ -10,6 +10,7 @@ from tiletune.kernels.common.operators import (
     decode_config,
     encode_config,
     fronts,
+    kernel_operator,
     needs_operator,
 )
 from tiletune.kernels.epilogue import tunable
@@ -52,7 +53,12 @@ def _number_or_tensor(factor: Factor) -> tuple[float, torch.Tensor | None]:
     return (0.0, factor) if isinstance(factor, torch.Tensor) else (factor, None)
 
 
-@torch.library.custom_op("tiletune::linear_combination", mutates_args=())
+def _result(acc: torch.Tensor, *others: Any) -> torch.Tensor:
+    *_, out_dtype, _ = others
+    return torch.empty_like(acc, dtype=out_dtype)
+
+
+@kernel_operator("tiletune::linear_combination", result=_result)
 def _operator(
     acc: torch.Tensor,
     source: torch.Tensor | None,
@@ -73,9 +79,3 @@ def _operator(
         out_dtype=out_dtype,
         config=decode_config(config),
     )
-
-
-@_operator.register_fake
-def _(acc: torch.Tensor, *others: Any) -> torch.Tensor:
-    *_, out_dtype, _ = others
-    return torch.empty_like(acc, dtype=out_dtype)

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tiletune.kernels.common.operators import decode_config, writing_operator
+from tiletune.kernels.common.operators import decode_config, kernel_operator
 from tiletune.kernels.gemm.launch import cache
 from tiletune.kernels.gemm.problem import Problem
 
 
-@writing_operator("tiletune::gemm", "out")
+@kernel_operator("tiletune::gemm", "out")
 def gemm(
     out: Tensor,
     a: Tensor,
@@ -36,7 +36,7 @@ def gemm(
     cache.run(problem, offs is not None, decode_config(config))
 
 
-@writing_operator("tiletune::grouped_gemm_list", "out")
+@kernel_operator("tiletune::grouped_gemm_list", "out")
 def grouped_gemm_list(
     out: Sequence[Tensor],
     a: Sequence[Tensor],

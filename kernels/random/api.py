@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
+from tiletune.kernels.common.checks import check_writable
 from tiletune.kernels.common.operators import (
     check_operands,
     decode_config,
     encode_config,
     fronts,
+    kernel_operator,
     needs_operator,
-    writing_operator,
 )
 from tiletune.kernels.random import tunable
 
@@ -36,6 +37,7 @@ def fill_random_(
     """
     if needs_operator(out):
         check_operands(out=out)
+        check_writable("out", out)
         _operator(out, _split(seed), _split(key), _split(offset), low, high, encode_config(config))
     else:
         tunable.fill_random(out, seed=seed, key=key, offset=offset, low=low, high=high, config=config)
@@ -57,7 +59,7 @@ def _join(limbs: Sequence[int] | None) -> int | None:
     return None if limbs is None else sum(limb * _LIMB**place for place, limb in enumerate(limbs))
 
 
-@writing_operator("tiletune::fill_random_", "out")
+@kernel_operator("tiletune::fill_random_", "out")
 def _operator(
     out: torch.Tensor,
     seed: Sequence[int] | None,

@@ -12,10 +12,11 @@ from tiletune.kernels.common.operators import (
     decode_config,
     encode_config,
     fronts,
+    kernel_operator,
     needs_operator,
-    writing_operator,
 )
 from tiletune.kernels.rope import tunable
+from tiletune.kernels.rope.arguments import check_heads
 from tiletune.kernels.rope.scaling import Scaling, check_scaling
 
 
@@ -42,6 +43,7 @@ def rope_(
     """
     if needs_operator(q, k, positions, cos_sin):
         check_operands(q=q, k=k, positions=positions, cos_sin=cos_sin)
+        check_heads(q, k)
         scaling_text, config_text = _encode_scaling(check_scaling(scaling)), encode_config(config)
         _operator(q, k, positions, offset, base, scaling_text, cos_sin, rotary_dim, style, config_text)
     else:
@@ -65,7 +67,7 @@ def _encode_scaling(scaling: Scaling) -> str:
     return "{" + ", ".join([f"{name!r}: {constant(value)!r}" for name, value in scaling.items()]) + "}"
 
 
-@writing_operator("tiletune::rope_", "q", "k")
+@kernel_operator("tiletune::rope_", "q", "k")
 def _operator(
     q: torch.Tensor,
     k: torch.Tensor | None,

@@ -159,11 +159,8 @@ def test_the_same_holds_under_torch_compile(device, mesh, call, name):
     results = compiled(call, device)(**with_one_changed(call, name, AsyncCollectiveTensor, device))
     assert_equal([x.clone() for x in results], wanted)
     given = with_one_changed(call, name, negated, device)
-    if call in (linear_combination, fast_divmod):  # torch resolves it for an operator that writes to nothing
-        assert_equal(compiled(call, device)(**given), wanted)
-    else:
-        with pytest.raises(Exception, match=rf"InputError\('{name.removesuffix('_list')} is lazily negated"):
-            compiled(call, device)(**given)
+    with pytest.raises(Exception, match=rf"InputError\('{name.removesuffix('_list')} is lazily negated"):
+        compiled(call, device)(**given)
     with refusal(name):
         compiled(call, device)(**with_one_changed(call, name, lambda x: DTensor.from_local(x, mesh), device))
 

@@ -259,7 +259,7 @@ def test_a_kernel_made_15_percent_slower_is_slower_until_it_is_retuned(desk, win
         assert result["verdict"] == "slower"
         assert 1.07 < result["ratio"] < 1.25
     assert desk.result("validate")["verdict"] == "same"
-    desk.edit("PASSES = 1.15", "PASSES = 1.00 + 0")
+    desk.edit("PASSES = 1.15", "PASSES = 1.001")
     assert desk.result("validate")["verdict"] == "faster"
 
 
