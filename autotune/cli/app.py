@@ -24,6 +24,8 @@ COMMANDS = {
     "runs": "runs",
     "export": "export",
     "import": "import_",
+    "backup": "backup",
+    "prune": "prune",
     "run": "run",
 }
 

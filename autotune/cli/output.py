@@ -1,13 +1,16 @@
 """Results go to standard output; progress and notices to standard error. Users' text is never markup."""
 
+import functools
 import json
 import re
+import shutil
+import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rich import box
+from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Table
+from rich.text import Text
 
 from tiletune.autotune.values.mappings import Config, Shape, spell
 from tiletune.autotune.values.schema import Schema
@@ -17,7 +20,7 @@ if TYPE_CHECKING:
 
 errors = Console(stderr=True, markup=False, highlight=False, emoji=False)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_UNWRAPPED = 1000
+_GAP = "  "
 
 
 def printable(value: Any) -> str:
@@ -37,18 +40,47 @@ def print_json(document: Any) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """A column whose title starts with `>` is aligned to the right."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for title in columns:
-        table.add_column(
-            title.lstrip(">"), justify="right" if title.startswith(">") else "left", overflow="fold"
-        )
-    for row in rows:
-        table.add_row(*map(printable, row))
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = _UNWRAPPED
-    console.print(table)
+    """A column whose title starts with `>` is aligned to the right. Only a terminal's lines are wrapped.
+
+    Rich's tables take a millisecond for each row, and a sweep has tens of thousands.
+    """
+    table = [
+        [title.lstrip(">") for title in columns],
+        *([printable(v).expandtabs() for v in row] for row in rows),
+    ]
+    widths = [max(map(_width, set(column))) for column in zip(*table, strict=True)]
+    if sys.stdout.isatty():
+        room = shutil.get_terminal_size().columns - len(_GAP) * (len(widths) - 1)
+        while sum(widths) > max(room, len(widths)):
+            widths[widths.index(max(widths))] -= 1
+    # Most cells of a column repeat, so each text is laid out once.
+    layouts = [
+        functools.cache(functools.partial(_laid_out, w, t.startswith(">")))
+        for w, t in zip(widths, columns, strict=True)
+    ]
+    texts = [
+        _joined([layout(cell) for layout, cell in zip(layouts, row, strict=True)], widths) for row in table
+    ]
+    print(texts[0], "─" * (sum(widths) + len(_GAP) * (len(widths) - 1)), *texts[1:], sep="\n")
+
+
+def _width(cell: str) -> int:
+    return max(map(cell_len, cell.split("\n")))
+
+
+def _laid_out(width: int, to_right: bool, cell: str) -> list[str]:
+    """The cell's lines, each exactly `width` wide."""
+    lines = [cell]
+    if "\n" in cell or cell_len(cell) > width:
+        lines = [line.plain.rstrip() for line in Text(cell).wrap(errors, width, overflow="fold")]
+    gaps = (" " * (width - cell_len(line)) for line in lines)
+    return [gap + line if to_right else line + gap for line, gap in zip(lines, gaps, strict=True)]
+
+
+def _joined(cells: Sequence[Sequence[str]], widths: Sequence[int]) -> str:
+    if (height := max(map(len, cells))) > 1:
+        cells = [[*cell, *[" " * w] * (height - len(cell))] for cell, w in zip(cells, widths, strict=True)]
+    return "\n".join(_GAP.join(line).rstrip() for line in zip(*cells, strict=True))
 
 
 def label_of(request: "ShapeRequest") -> str:

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from tiletune.autotune.cli.options import pairs
 from tiletune.autotune.cli.output import errors, notice, print_json
 from tiletune.autotune.cli.selection import select
-from tiletune.autotune.exchange.browsing import stored_schemas
+from tiletune.autotune.exchange.browsing import scratch_copy, stored_schemas
 from tiletune.autotune.lookup.targets import is_elsewhere, stored_target
 from tiletune.autotune.store.location import MissingStoreError
 from tiletune.autotune.store.store import Store
@@ -79,10 +79,14 @@ def note_namesakes(store: Store, requests: Sequence[ShapeRequest]) -> None:
             )
 
 
-def open_results(db: str | None, as_json: bool, kernel: str | None = None) -> Store:
+@contextlib.contextmanager
+def open_results(
+    db: str | None, as_json: bool, kernel: str | None = None, *, scratch: bool = False
+) -> Iterator[Store]:
     """For a command that works on what is stored: a slip in `--db` must not leave a new database behind."""
     try:
-        return Store.open(db, create=False)
+        with scratch_copy(db) if scratch else Store.open(db, create=False) as store:
+            yield store
     except MissingStoreError as error:
         if kernel:
             select({}, kernel, None)  # an unknown name is bad input, with a database or without

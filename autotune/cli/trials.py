@@ -92,5 +92,6 @@ def _row(trial: Trial, knobs: list[str]) -> list[Any]:
         trial.status,
         None if trial.latency_us is None else f"{trial.latency_us:.2f}",
         None if trial.error is None else f"{trial.error:.1e}",
-        textwrap.shorten(trial.detail, _REASON_WIDTH, placeholder=" … (--json has all of it)"),
+        trial.detail
+        and textwrap.shorten(trial.detail, _REASON_WIDTH, placeholder=" … (--json has all of it)"),
     ]

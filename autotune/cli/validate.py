@@ -14,7 +14,9 @@ from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.store.location import locate
 from tiletune.autotune.sweep.subjects import load_named, winners_to_check
 from tiletune.autotune.sweep.validate import validate, validation_json
+from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.records import Validation, Verdict
+from tiletune.autotune.values.setups import Setup
 from tiletune.autotune.values.work import LoadedKernel
 from tiletune.autotune.workers.pool import WorkerPool
 
@@ -27,6 +29,9 @@ def command(
     allow_skips: Annotated[
         bool, typer.Option("--allow-skips", help="Pass although a kernel could not be imported or run.")
     ] = False,
+    read_only: Annotated[
+        bool, typer.Option("--read-only", help="Store nothing and withdraw nothing. --db may be an export.")
+    ] = False,
     junit: Annotated[str | None, typer.Option(metavar="FILE", help="Write a JUnit XML report here.")] = None,
     force: Force = False,
     timeout: Timeout = None,
@@ -34,10 +39,12 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Run the stored winners again. Exits with 1 if one is broken or slower, or could not be run."""
+    if read_only and retune:
+        raise InputError("--retune stores new winners, so it cannot go with --read-only")
     report = Destination(junit, REPORT, db, force) if junit else None
     if report:
         report.check()
-    with WorkerPool(timeout) as pool, open_results(db, as_json, kernel) as store:
+    with WorkerPool(timeout) as pool, open_results(db, as_json, kernel, scratch=read_only) as store:
         lookup = WinnerLookup(store)
         loaded = pool.load(kernel) if kernel and ":" in kernel else None
         name = loaded.schema.name if loaded else lookup.schema(kernel).name if kernel else None
@@ -61,16 +68,21 @@ def command(
     failed = [_fails(validation, allow_skips) for validation in validations]
     labels = [brief(v.winner.study.shape, lookup.schema(v.winner.study.kernel)) for v in validations]
     if as_json:
-        print_json({"run": run.id, "results": run.results})
+        print_json({"run": None if read_only else run.id, "results": run.results})
     elif validations:
         rows = (
-            [v.winner.study.kernel, v.winner.workload.name or label, v.verdict, _evidence(v)]
+            [v.winner.study.kernel, v.winner.workload.name or label, v.verdict, _evidence(v, read_only)]
             for v, label in zip(validations, labels, strict=True)
         )
+        _print_versions(validations)
         print_table(["kernel", "shape", "verdict", "evidence"], rows)
         print_line("\n" + ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
     if report:
-        write_report(report, list(map(_report_case, validations, failed)))
+        write_report(
+            report, [_report_case(v, fails, read_only) for v, fails in zip(validations, failed, strict=True)]
+        )
+    if read_only:
+        notice("Nothing was stored or withdrawn (--read-only).")
     if counts[Verdict.SKIPPED] == len(validations):
         nothing = (
             f"No winner{f' of {name}' if name else ''} is stored in {locate(db).name}: run `tiletune tune`."
@@ -96,16 +108,30 @@ def _note_never_passed(lookup: WinnerLookup, kernel: str | None) -> None:
             notice(f"{shape} has never had a winner on {evidence.device.name}: mend it and tune it")
 
 
-def _evidence(validation: Validation) -> str:
-    if validation.replacement is None:
-        return validation.detail + (
-            "; nothing is served in its place" if validation.verdict == "broken" else ""
-        )
-    return f"{validation.detail}; now served: {validation.replacement}"
+def _versions(validation: Validation) -> str:
+    then = Setup.of(validation.winner.study)
+    return then.change_to(Setup.of(validation.study or validation.winner.study)) or f"unchanged: {then}"
 
 
-def _report_case(validation: Validation, failed: bool) -> ReportCase:
+def _print_versions(validations: list[Validation]) -> None:
+    counts = Counter((v.winner.study.kernel, _versions(v)) for v in validations if v.study)
+    for (kernel, versions), count in counts.items():
+        print_line(f"{kernel}, {count} winner{'s' * (count != 1)}: {versions}")
+    if counts:
+        print_line("")
+
+
+def _evidence(validation: Validation, read_only: bool) -> str:
+    if validation.replacement is not None:
+        return f"{validation.detail}; {'would be' if read_only else 'now'} served: {validation.replacement}"
+    if validation.verdict is Verdict.BROKEN:
+        return f"{validation.detail}; nothing {'would be' if read_only else 'is'} served in its place"
+    return validation.detail
+
+
+def _report_case(validation: Validation, failed: bool, read_only: bool) -> ReportCase:
     study, verdict = validation.winner.study, validation.verdict
     outcome: CaseResult = "failure" if failed else "skipped" if verdict == Verdict.SKIPPED else "passed"
     name = f"{study.shape} on {study.device.name}"
-    return ReportCase(study.kernel, name, outcome, f"{verdict}: {_evidence(validation)}")
+    versions = f" ({_versions(validation)})" if validation.study else ""
+    return ReportCase(study.kernel, name, outcome, f"{verdict}: {_evidence(validation, read_only)}{versions}")

@@ -30,6 +30,16 @@ def browse(source: str | None) -> Iterator[Store]:
 
 
 @contextmanager
+def scratch_copy(source: str | None) -> Iterator[Store]:
+    """A copy that may be written to, and is then thrown away."""
+    with tempfile.TemporaryDirectory() as folder:
+        with browse(source) as original:
+            original.copy_to(Path(folder, "copy.db"))
+        with Store.open(Path(folder, "copy.db")) as store:
+            yield store
+
+
+@contextmanager
 def follow_export(source: str, warn: Callable[[str], None]) -> Iterator[Store]:
     """`browse`, for a service: when the export is replaced, so is its scratch database."""
     path = locate(source).path or Path(source)

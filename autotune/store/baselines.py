@@ -1,7 +1,6 @@
 """The timings that a winner's gains are measured against."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from datetime import datetime
 from typing import Any
 
@@ -10,6 +9,7 @@ import sqlalchemy as sa
 from tiletune.autotune.store import rows
 from tiletune.autotune.store import tables as t
 from tiletune.autotune.values.records import Timing
+from tiletune.autotune.values.stored import Baseline
 
 DEFAULT = "default"
 
@@ -17,11 +17,25 @@ DEFAULT = "default"
 def record(
     connection: sa.Connection, study_id: int, timings: Mapping[str, Timing], at: datetime, run: int | None
 ) -> None:
-    for name, timing in timings.items():
-        values = {**asdict(timing), "measured_at": at, "run_id": run}
-        save = rows.upsert(connection, t.baselines).values(study_id=study_id, name=name, **values)
-        connection.execute(save.on_conflict_do_update(index_elements=["study_id", "name"], set_=values))
+    save(connection, {(study_id, name): Baseline(timing, at) for name, timing in timings.items()}, run)
     connection.execute(t.winners.update().filter_by(study_id=study_id), for_winner(connection, study_id))
+
+
+def save(connection: sa.Connection, baselines: Mapping[tuple[int, str], Baseline], run: int | None) -> None:
+    """By study id and name. The winners' rows are left to the caller."""
+    values = [
+        {"study_id": study_id, "name": name, "run_id": run, "measured_at": each.measured_at}
+        | {"latency_us": each.timing.latency_us, "spread": each.timing.spread, "timer": each.timing.timer}
+        for (study_id, name), each in baselines.items()
+    ]
+    if values:
+        add = rows.upsert(connection, t.baselines)
+        changes = {
+            column.name: add.excluded[column.name] for column in t.baselines.c if not column.primary_key
+        }
+        connection.execute(
+            add.on_conflict_do_update(index_elements=["study_id", "name"], set_=changes), values
+        )
 
 
 def timing(row: sa.Row) -> Timing:
@@ -34,8 +48,12 @@ def of_study(connection: sa.Connection, study_id: int) -> dict[str, Timing]:
 
 
 def for_winner(connection: sa.Connection, study_id: int) -> dict[str, Any]:
+    return figures({name: each.latency_us for name, each in of_study(connection, study_id).items()})
+
+
+def figures(latencies_us: Mapping[str, float]) -> dict[str, Any]:
     """The columns of a winner's row from which its gains follow."""
-    latencies = {name: each.latency_us for name, each in of_study(connection, study_id).items()}
+    latencies = dict(latencies_us)
     default_us = latencies.pop(DEFAULT, None)
     torch_us, torch_name = min(((us, name) for name, us in latencies.items()), default=(None, None))
     return {"default_us": default_us, "torch_name": torch_name, "torch_us": torch_us}

@@ -1,7 +1,8 @@
 """Merging a snapshot. What was measured later has the last word, whichever side it comes from."""
 
-from collections.abc import Iterable
-from datetime import datetime
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
 from itertools import groupby
 
 import sqlalchemy as sa
@@ -9,19 +10,49 @@ import sqlalchemy as sa
 from tiletune.autotune.store import baselines, registry, revisions, rows, studies, trials, winners
 from tiletune.autotune.store import tables as t
 from tiletune.autotune.store.database import Database
-from tiletune.autotune.values.records import Trial
-from tiletune.autotune.values.stored import Merged, Snapshot, StoredDevice, StoredKernel, StudyRecord
+from tiletune.autotune.values.records import Workload
+from tiletune.autotune.values.stored import (
+    Baseline,
+    Merged,
+    Snapshot,
+    StoredDevice,
+    StoredKernel,
+    StudyRecord,
+)
+
+_TRIALS_A_BATCH = 10_000
+# SQLite keeps no queue of writers. One that waits tries again every 0.1 s, and gets in only at a pause.
+_TURN_S, _PAUSE_S = 2.0, 0.11
 
 
 def merge(database: Database, snapshot: Snapshot) -> Merged:
-    """One transaction for each shape, so that a large import does not shut the tuners out."""
+    """In short transactions of whole shapes, so that a large import does not shut the tuners out."""
     _merge_registry(database, snapshot)
     added = crowned = 0
-    for _, records in groupby(snapshot.studies, lambda r: (r.study.kernel, r.study.device, r.study.shape)):
+    locked_s = 0.0
+    for records in _batches(snapshot.studies):
+        if locked_s > _TURN_S:
+            time.sleep(_PAUSE_S)
+            locked_s = 0.0
+        started = time.monotonic()
         with database.writing() as connection:
-            merged = _merge_shape(connection, records)
+            merged = _merge_shapes(connection, records)
         added, crowned = added + merged.trials, crowned + merged.winners
+        locked_s += time.monotonic() - started
     return Merged(added, crowned)
+
+
+def _batches(records: Iterable[StudyRecord]) -> Iterator[list[StudyRecord]]:
+    batch, size = list[StudyRecord](), 0
+    for _, of_shape in groupby(records, lambda r: (r.study.kernel, r.study.device, r.study.shape)):
+        for record in of_shape:
+            batch.append(record)
+            size += len(record.trials)
+        if len(batch) >= winners.SHAPES_A_BATCH or size >= _TRIALS_A_BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def _merge_registry(database: Database, snapshot: Snapshot) -> None:
@@ -66,30 +97,49 @@ def _is_later(connection: sa.Connection, records: list[StudyRecord], scope: sa.C
     return theirs is not None and (ours is None or theirs > ours)
 
 
-def _merge_shape(connection: sa.Connection, records: Iterable[StudyRecord]) -> Merged:
-    new: dict[int, Trial] = {}
-    changed = False
-    for record in records:
-        ids, new_device = studies.add(connection, record.study)
-        studies.lock(connection, ids.shape)
-        changed |= studies.describe(connection, ids.study, record.workload, overwrite=False) or new_device
-        changed |= _merge_baselines(connection, ids.study, record)
-        for search in record.searches:
-            studies.finish_search(connection, ids.study, search)
-        new |= trials.append(connection, ids.study, record.study.kernel, record.trials, None)
-    if new:
-        winners.derive(connection, ids.shape)
-    crowned = winners.trial_ids(connection, ids.shape) & new.keys()
-    if new or changed:
-        revisions.advance(connection, [ids.shape])
-    return Merged(len(new), len(crowned))
+def _merge_shapes(connection: sa.Connection, records: Sequence[StudyRecord]) -> Merged:
+    ids = studies.add_all(connection, [record.study for record in records])
+    theirs = [(each.study, record) for each, record in zip(ids, records, strict=True)]
+    changed = _merge_workloads(connection, theirs) | _merge_baselines(connection, theirs)
+    if searches := [{"study_id": i, "digest": search} for i, record in theirs for search in record.searches]:
+        connection.execute(rows.upsert(connection, t.searches).on_conflict_do_nothing(), searches)
+    new = trials.append(connection, [trials.Addition(i, r.study.kernel, r.trials) for i, r in theirs], None)
+    uids = {trial.uid for of_study in new.values() for trial in of_study}
+    crowned = set[str]()
+    if shape_ids := sorted({each.shape for each in ids if each.study in changed or each.study in new}):
+        crowned = winners.derive_anew(connection, shape_ids) & uids
+        revisions.advance(connection, shape_ids)
+    return Merged(len(uids), len(crowned))
 
 
-def _merge_baselines(connection: sa.Connection, study_id: int, record: StudyRecord) -> bool:
-    """Whether any of theirs was taken."""
-    found = connection.execute(sa.select(t.baselines).filter_by(study_id=study_id))
-    ours: dict[str, datetime] = {row.name: row.measured_at for row in found}
-    later = {n: b for n, b in record.baselines.items() if n not in ours or b.measured_at > ours[n]}
-    for name, theirs in later.items():
-        baselines.record(connection, study_id, {name: theirs.timing}, theirs.measured_at, None)
-    return bool(later)
+def _merge_workloads(connection: sa.Connection, theirs: Sequence[tuple[int, StudyRecord]]) -> set[int]:
+    """Only what we do not know is taken. Gives the ids of the studies that changed."""
+    query = sa.select(t.studies.c.id, *rows.WORKLOAD).where(
+        rows.among(t.studies.c.id, [i for i, _ in theirs])
+    )
+    ours = {study_id: facts for study_id, *facts in connection.execute(query)}
+    names, changes = [field.name for field in fields(Workload)], {}
+    for study_id, record in theirs:
+        known = zip(names, ours[study_id], strict=True)
+        facts = {name: getattr(record.workload, name) if fact is None else fact for name, fact in known}
+        if [*facts.values()] != ours[study_id]:
+            ours[study_id], changes[study_id] = [*facts.values()], {"study": study_id, **facts}
+    if changes:
+        connection.execute(
+            t.studies.update().where(t.studies.c.id == sa.bindparam("study")), [*changes.values()]
+        )
+    return set(changes)
+
+
+def _merge_baselines(connection: sa.Connection, theirs: Sequence[tuple[int, StudyRecord]]) -> set[int]:
+    """Gives the ids of the studies that changed."""
+    query = sa.select(*t.baselines.c["study_id", "name", "measured_at"])
+    found = connection.execute(query.where(rows.among(t.baselines.c.study_id, [i for i, _ in theirs])))
+    ours = {(study_id, name): at for study_id, name, at in found}
+    later: dict[tuple[int, str], Baseline] = {}
+    for study_id, record in theirs:
+        for name, baseline in record.baselines.items():
+            if (study_id, name) not in ours or baseline.measured_at > ours[study_id, name]:
+                later[study_id, name], ours[study_id, name] = baseline, baseline.measured_at
+    baselines.save(connection, later, None)
+    return {study_id for study_id, _ in later}

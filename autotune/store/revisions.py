@@ -40,7 +40,7 @@ def current(connection: sa.Connection) -> int:
 
 
 def follow(connection: sa.Connection, known: Position) -> Progress:
-    """A reader starts again if the database was replaced, restored or pruned, or it has fallen far behind."""
+    """A reader starts again if the database was replaced or restored, or if it has fallen far behind."""
     if not _has_marks(connection):  # an older schema, opened read-only: only the file can tell
         position = Position(current(connection), connection.info.get("stamp"))
         goes_on = position.mark == known.mark and position.revision >= known.revision

@@ -21,6 +21,7 @@ ENVIRONMENT = t.environments.c["triton", "torch", "runtime", "driver"]
 STUDY = (t.shapes.c.kernel, t.studies.c.version, t.shapes.c.shape, *DEVICE, *ENVIRONMENT)
 WORKLOAD = (t.studies.c.name.label("shape_name"), *t.studies.c["flops", "bytes", "call_signature"])
 TRIAL = tuple(c for c in t.trials.c if c.name not in ("id", "study_id", "kernel", "run_id"))
+_PLAIN = [column.name for column in TRIAL if column.name != "checked_by"]
 
 # Many rows share these, and an index of ten thousand winners holds each only once.
 _device = functools.lru_cache(256)(Device)
@@ -77,7 +78,7 @@ def trial(row: sa.Row) -> Trial:
 
 
 def from_trial(value: Trial) -> dict[str, Any]:
-    plain = {c.name: getattr(value, c.name) for c in TRIAL if c.name != "checked_by"}
+    plain = {name: getattr(value, name) for name in _PLAIN}
     return plain | {"config": value.config.to_json(), "checked_by": value.check}
 
 

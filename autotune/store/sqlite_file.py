@@ -9,7 +9,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -246,11 +246,3 @@ class SqliteFile:
 
 def is_writable(path: Path) -> bool:
     return os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
-
-
-def copy(source: sa.Connection, target: Path) -> None:
-    """As the source's transaction sees it."""
-    raw = source.connection.dbapi_connection
-    assert isinstance(raw, sqlite3.Connection)
-    with closing(sqlite3.connect(target)) as duplicate:
-        raw.backup(duplicate)

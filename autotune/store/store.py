@@ -9,9 +9,11 @@ import sqlalchemy as sa
 
 from tiletune.autotune.store import (
     baselines,
+    copying,
     evidence,
     leases,
     merging,
+    pruning,
     registry,
     revisions,
     rows,
@@ -29,7 +31,7 @@ from tiletune.autotune.store.queue import RunQueue
 from tiletune.autotune.store.revisions import Position, Progress
 from tiletune.autotune.store.stats.stats import Stats
 from tiletune.autotune.store.studies import StudyIds
-from tiletune.autotune.store.trials import append
+from tiletune.autotune.store.trials import Addition, append
 from tiletune.autotune.values.errors import StoreError
 from tiletune.autotune.values.evidence import ShapeEvidence
 from tiletune.autotune.values.mappings import Config, Shape
@@ -52,6 +54,7 @@ from tiletune.autotune.values.stored import (
     Changes,
     Merged,
     Page,
+    Prunable,
     Snapshot,
     StoredDevice,
     StoredKernel,
@@ -150,8 +153,8 @@ class Store:
         """Append the trials whose uid is new, as one round, and derive the winner, in one transaction."""
         with self._writing(study) as (connection, ids):
             ordered = winners.in_order(connection, ids.shape, list(trials))
-            new = append(connection, ids.study, study.kernel, ordered, run)
-            if winners.follow(connection, ids, new.values()):
+            new = append(connection, [Addition(ids.study, study.kernel, ordered)], run)
+            if winners.follow(connection, ids, new.get(ids.study, ())):
                 revisions.advance(connection, [ids.shape])
 
     def record_baselines(self, study: Study, timings: Mapping[str, Timing], run: int | None = None) -> None:
@@ -300,6 +303,26 @@ class Store:
     def merge(self, snapshot: Snapshot) -> Merged:
         """Merging the same snapshot again changes nothing, or finishes a merge that was cut short."""
         return merging.merge(self._database, snapshot)
+
+    def copy_to(self, path: Path) -> None:
+        """Fills a new or empty SQLite file. Writers are not held up."""
+        copying.copy(self._database, path)
+
+    def count_unknown(self, other: "Store") -> int:
+        """How many of the other's trials this one lacks."""
+        with other._database.reading() as theirs, self._database.reading() as ours:
+            pages = theirs.scalars(sa.select(tables.trials.c.uid)).partitions(_PAGE)
+            return sum(len(uids) - len(trials.known(ours, uids)) for uids in pages)
+
+    def prunable(self) -> list[Prunable]:
+        with self._database.reading() as connection:
+            return pruning.prunable(connection)
+
+    def prune(self) -> int:
+        return pruning.prune(self._database)
+
+    def compact(self) -> None:
+        pruning.compact(self._database)
 
     @contextlib.contextmanager
     def own_run(self, kind: str, request: Mapping[str, Any]) -> Iterator[OwnRun]:

@@ -1,6 +1,7 @@
 """Finding and making the rows that trials hang from."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
@@ -21,6 +22,42 @@ class StudyIds(NamedTuple):
 
 def shape_key(kernel: str, shape: Shape, device: Device) -> str:
     return digest(kernel, shape.to_json(), device.name, device.arch, str(device.multiprocessors))
+
+
+def shape_text(shape: Shape) -> str:
+    """In the kernel's order of fields."""
+    return json.dumps(shape, separators=(",", ":"))
+
+
+def add_all(connection: sa.Connection, studies: Sequence[Study]) -> list[StudyIds]:
+    """`add` and `lock` for many, in a few statements."""
+    environments = {e: environment_id(connection, e) for e in dict.fromkeys(s.environment for s in studies)}
+    devices = {
+        device: find_or_add(connection, t.devices, asdict(device), environment_id=environments[environment])[
+            0
+        ]
+        for device, environment in {s.device: s.environment for s in reversed(studies)}.items()
+    }
+    keys = [shape_key(study.kernel, study.shape, study.device) for study in studies]
+    shapes = [
+        {"key": key, "kernel": s.kernel, "device_id": devices[s.device], "shape": shape_text(s.shape)}
+        for key, s in dict(zip(keys, studies, strict=True)).items()
+    ]
+    connection.execute(rows.upsert(connection, t.shapes).on_conflict_do_nothing(), shapes)
+    found = connection.execute(sa.select(*t.shapes.c["key", "id"]).where(t.shapes.c.key.in_(set(keys))))
+    shape_ids = {key: shape_id for key, shape_id in found}  # noqa: C416  (dict() takes a result for a mapping)
+    lock_all(connection, list(shape_ids.values()))
+    names = ("shape_id", "version", "environment_id")
+    wanted = [
+        (shape_ids[k], s.version, environments[s.environment]) for k, s in zip(keys, studies, strict=True)
+    ]
+    add_rows = rows.upsert(connection, t.studies).on_conflict_do_nothing()
+    connection.execute(add_rows, [dict(zip(names, each, strict=True)) for each in wanted])
+    query = sa.select(t.studies.c.id, *t.studies.c[names]).where(
+        rows.among(t.studies.c.shape_id, list(shape_ids.values()))
+    )
+    ids = {tuple(key): study_id for study_id, *key in connection.execute(query)}
+    return [StudyIds(ids[each], each[0]) for each in wanted]
 
 
 _FIND = (
@@ -50,7 +87,7 @@ def add(connection: sa.Connection, study: Study) -> tuple[StudyIds, bool]:
         {"key": shape_key(study.kernel, study.shape, study.device)},
         kernel=study.kernel,
         device_id=device,
-        shape=json.dumps(study.shape, separators=(",", ":")),  # in the kernel's order of fields
+        shape=shape_text(study.shape),
     )
     lock(connection, shape)
     key = {"shape_id": shape, "version": study.version, "environment_id": environment}
@@ -66,15 +103,18 @@ def lock(connection: sa.Connection, shape_id: int) -> None:
         connection.execute(_LOCK, {"id": shape_id})
 
 
-def describe(connection: sa.Connection, study_id: int, workload: Workload, *, overwrite: bool = True) -> bool:
+def lock_all(connection: sa.Connection, shape_ids: Sequence[int]) -> None:
+    """In one order, so that two such writers cannot each wait for the other."""
+    if connection.dialect.name != "sqlite":
+        query = sa.select(t.shapes.c.id).where(rows.among(t.shapes.c.id, shape_ids)).order_by(t.shapes.c.id)
+        connection.execute(query.with_for_update(key_share=True))
+
+
+def describe(connection: sa.Connection, study_id: int, workload: Workload) -> bool:
     """Store the facts that `workload` gives. Says whether a study with trials was described anew."""
     row = connection.execute(sa.select(*rows.WORKLOAD).where(t.studies.c.id == study_id)).one()
     known = asdict(rows.workload(row))
-    changes = {
-        name: value
-        for name, value in asdict(workload).items()
-        if value not in (None, known[name]) and (overwrite or known[name] is None)
-    }
+    changes = {name: value for name, value in asdict(workload).items() if value not in (None, known[name])}
     if not changes:
         return False
     connection.execute(t.studies.update().filter_by(id=study_id), changes)

@@ -105,8 +105,8 @@ studies = Table(
     UniqueConstraint("shape_id", "version", "environment_id", name="uq_studies"),
 )
 
-# Only ever appended to. `kernel` repeats the shape's, so that a page of one kernel's trials is one range
-# of an index. `config` has its knobs sorted, so equal configurations have equal texts.
+# Only appended to, but for `pruning`. `kernel` repeats the shape's, so that a page of one kernel's trials is
+# one range of an index. `config` has its knobs sorted, so equal configurations have equal texts.
 trials = Table(
     "trials",
     metadata,
@@ -149,6 +149,7 @@ winners = Table(
     Column("default_us", Real),
     Column("torch_name", Text),  # the fastest baseline other than "default"
     Column("torch_us", Real),
+    Index("ix_winners_trial", "trial_id"),  # or deleting a trial would scan the table for its foreign key
 )
 
 # Derived: the failed trials that bar their configurations from a shape, under their kernel versions.
@@ -237,6 +238,7 @@ run_winners = Table(
     metadata,
     Column("run_id", Id, ForeignKey("runs.id"), primary_key=True),
     Column("trial_id", Id, ForeignKey("trials.id"), primary_key=True),
+    Index("ix_run_winners_trial", "trial_id"),
 )
 
 workers = Table(

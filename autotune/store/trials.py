@@ -1,8 +1,8 @@
 """Appending trials, and reading them back."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -16,7 +16,7 @@ from tiletune.autotune.values.stored import Page, StoredTrial
 
 _UIDS_A_QUERY = 500
 _KNOWN = sa.select(t.trials.c.uid).where(t.trials.c.uid.in_(sa.bindparam("uids", expanding=True)))
-_APPEND = t.trials.insert().returning(t.trials.c.uid, t.trials.c.id)
+_APPEND = t.trials.insert()
 _LATEST = sa.bindparam("latest", type_=t.studies.c.last_trial_at.type)
 _COUNT = (
     t.studies.update()
@@ -28,25 +28,41 @@ _COUNT = (
 )
 
 
+class Addition(NamedTuple):
+    study_id: int
+    kernel: str
+    trials: Sequence[Trial]
+
+
+def known(connection: sa.Connection, uids: Sequence[str]) -> set[str]:
+    parts = (uids[start : start + _UIDS_A_QUERY] for start in range(0, len(uids), _UIDS_A_QUERY))
+    return {uid for part in parts for uid in connection.scalars(_KNOWN, {"uids": part})}
+
+
 def append(
-    connection: sa.Connection, study_id: int, kernel: str, trials: Sequence[Trial], run: int | None
-) -> dict[int, Trial]:
-    """Store the trials not yet known, and give them by their ids. The shape must be locked."""
-    new = {trial.uid: trial for trial in trials}
-    uids = list(new)
-    for start in range(0, len(uids), _UIDS_A_QUERY):
-        for uid in connection.scalars(_KNOWN, {"uids": uids[start : start + _UIDS_A_QUERY]}):
-            del new[uid]
-    if not new:
-        return {}
-    shared = {"study_id": study_id, "kernel": kernel, "run_id": run}
-    added = connection.execute(_APPEND, [shared | rows.from_trial(trial) for trial in new.values()])
-    ids = {row.uid: row.id for row in added}
-    counts = Counter(trial.status for trial in new.values())
+    connection: sa.Connection, additions: Sequence[Addition], run: int | None
+) -> dict[int, list[Trial]]:
+    """Store the trials not yet known, and give them by their studies' ids. The shapes must be locked."""
+    seen = known(connection, [trial.uid for each in additions for trial in each.trials])
+    new, values = defaultdict[int, list[Trial]](list), []
+    for study_id, kernel, trials in additions:
+        for trial in trials:
+            if trial.uid not in seen:
+                seen.add(trial.uid)
+                new[study_id].append(trial)
+                values.append(
+                    rows.from_trial(trial) | {"study_id": study_id, "kernel": kernel, "run_id": run}
+                )
+    if new:
+        connection.execute(_APPEND, values)
+        connection.execute(_COUNT, [_counts(study_id, trials) for study_id, trials in new.items()])
+    return dict(new)
+
+
+def _counts(study_id: int, trials: Sequence[Trial]) -> dict[str, Any]:
+    counts = Counter(trial.status for trial in trials)
     more = {f"more_{status}": counts[status] for status in Status}
-    latest = max(trial.measured_at for trial in new.values())
-    connection.execute(_COUNT, {"study": study_id, "latest": latest, **more})
-    return {ids[uid]: trial for uid, trial in new.items()}
+    return {"study": study_id, "latest": max(trial.measured_at for trial in trials), **more}
 
 
 def of_study(connection: sa.Connection, study_id: int) -> list[Trial]:

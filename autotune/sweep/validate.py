@@ -14,6 +14,7 @@ from tiletune.autotune.sweep.tune import Options, Sweep
 from tiletune.autotune.values.errors import InputError, KernelError, StoreError, TiletuneError
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Phase, Status, Study, Trial, Validation, Verdict, Winner
+from tiletune.autotune.values.setups import Setup
 from tiletune.autotune.values.verdicts import change, tuned_figure, verdict_for
 from tiletune.autotune.values.work import InputsKey
 from tiletune.autotune.workers.pool import WorkerPool
@@ -183,4 +184,6 @@ def validation_json(validation: Validation) -> dict[str, Any]:
         "error": trial.error if trial else None,
         "replacement": validation.replacement,
         "file": validation.file,
+        "versions_before": Setup.of(study).to_json(),
+        "versions_now": Setup.of(validation.study).to_json() if validation.study else None,
     }

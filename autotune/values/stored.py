@@ -15,6 +15,7 @@ from tiletune.autotune.values.records import (
     Workload,
 )
 from tiletune.autotune.values.schema import Schema
+from tiletune.autotune.values.setups import Setup
 
 T = TypeVar("T")
 _KEPT_VERSIONS = 32
@@ -112,3 +113,14 @@ class Merged:
 
     trials: int
     winners: int
+
+
+@dataclass(frozen=True, slots=True)
+class Prunable:
+    """How many trials of a kernel on a device, over how many shapes, pruning would delete."""
+
+    kernel: str
+    device: str
+    setup: Setup
+    shapes: int
+    trials: int

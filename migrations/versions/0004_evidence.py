@@ -200,6 +200,8 @@ def upgrade() -> None:
     )
     op.drop_index("ix_shapes_kernel")
     op.create_index("ix_shapes_kernel", "shapes", ["kernel", "device_id", "revision"])
+    for table in ("winners", "run_winners"):
+        op.create_index(f"ix_{table}_trial", table, ["trial_id"])
     views = {
         "v_winners": WINNERS,
         "v_shapes": SHAPES,

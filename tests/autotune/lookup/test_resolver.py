@@ -18,7 +18,7 @@ import uvicorn
 import tiletune
 from support.cli import environment
 from support.databases import postgres_url  # noqa: F401
-from support.winners import crown, exported, withdraw
+from support.winners import H100, crown, exported, withdraw
 from tiletune.autotune.declare import runtime
 from tiletune.autotune.lookup import memo, recording, resolver
 from tiletune.autotune.store.store import Store
@@ -169,6 +169,20 @@ def test_a_service_is_asked_once(path, monkeypatch):
         with pytest.raises(tiletune.TiletuneError, match="answered 404"):
             tiletune.preload(f"{url}/elsewhere")
     assert blocks(200) == [64]
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+def test_a_call_reads_only_its_own_kernel_on_its_own_device(path, monkeypatch, is_served):
+    tune(path, 100, 64)
+    tune(path, 100, 32, keyless)
+    tune(path, 100, 32, device=H100)
+    with serving(path) as url:
+        if is_served:
+            monkeypatch.setenv("TILETUNE_URL", url)
+        assert blocks(100) == [64]
+        assert len(resolver._resolver._lookup.evidence()) == 1
+        assert keyless(torch.ones(100)) == 32
+        assert len(resolver._resolver._lookup.evidence()) == 2
 
 
 @pytest.fixture(params=["missing", "damaged", "cut short", "locked", "bad URL", "down", "silent"])

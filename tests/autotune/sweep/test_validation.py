@@ -71,6 +71,19 @@ def test_a_broken_winner_is_withdrawn_at_once_and_the_next_best_is_served(desk, 
     assert desk.result("validate")["config"] == served["config"]
 
 
+def test_read_only_gives_the_verdict_and_the_versions_and_changes_nothing(desk, shape, winner):
+    before = desk.db.read_bytes()
+    break_blocks(desk, f"BLOCK == {winner['block']}")
+    printed = desk.run("validate", "--read-only", status=1).stdout
+    report = desk.json("validate", "--read-only", status=1)
+    (result,) = report["results"]
+    old, new = (result[side]["kernel_version"] for side in ("versions_before", "versions_now"))
+    assert f"scale, 1 winner: kernel version {old} → {new}" in printed and "would be served" in printed
+    assert (report["run"], result["verdict"]) == (None, "broken")
+    assert desk.db.read_bytes() == before
+    assert "cannot go with" in desk.run("validate", "--read-only", "--retune", status=2).stderr
+
+
 def test_where_everything_broke_nothing_is_served_and_the_next_validation_fails_too(desk, shape, winner):
     break_blocks(desk, "BLOCK > 0")
     assert "nothing is served in its place" in desk.run("validate", status=1).stdout
