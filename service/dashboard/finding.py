@@ -1,5 +1,6 @@
 """From a request's parameters to shapes, for the pages and the stats routes alike."""
 
+from collections.abc import Iterable
 from typing import Annotated
 
 from fastapi import Query, Request
@@ -9,14 +10,16 @@ from tiletune.autotune.lookup.winners import AmbiguousDeviceError
 from tiletune.autotune.store.stats import summaries
 from tiletune.autotune.store.stats.history import ShapeHistory
 from tiletune.autotune.store.stats.shapes import ShapeRow, ShapeState
-from tiletune.autotune.values.errors import InputError, UnknownNameError
+from tiletune.autotune.values.errors import UnknownNameError
+from tiletune.autotune.values.fields import MAX_TEXT
 from tiletune.autotune.values.records import Limits
 from tiletune.autotune.values.schema import Schema
 from tiletune.service.api.parameters import current_winners
-from tiletune.service.models.common import Text
+from tiletune.service.dashboard.filters import ShapeFilter
 
 Search = Annotated[
-    Text, Query(description="FIELD=VALUE words that a shape must match, and part of its name.")
+    str,
+    Query(max_length=MAX_TEXT, description="FIELD=VALUE terms, and words of a shape's name or its values."),
 ]
 
 
@@ -26,6 +29,10 @@ def schema_of(request: Request, kernel: str) -> Schema:
         return current_winners(request).schema(kernel)
     except UnknownNameError:
         return Schema(kernel, (), {}, ())
+
+
+def schemas_of(request: Request, kernels: Iterable[str]) -> dict[str, Schema]:
+    return {kernel: schema_of(request, kernel) for kernel in set(kernels)}
 
 
 def one_group(request: Request, kernel: str, device: str | None) -> summaries.KernelShapes:
@@ -41,11 +48,7 @@ def one_group(request: Request, kernel: str, device: str | None) -> summaries.Ke
 def search(
     groups: list[summaries.KernelShapes], schema: Schema | None, state: ShapeState | None, q: str
 ) -> list[ShapeRow]:
-    raw = dict(word.split("=", 1) for word in q.split() if "=" in word)
-    if raw and schema is None:
-        raise InputError("searching by FIELD=VALUE needs a kernel")
-    name = " ".join(word for word in q.split() if "=" not in word)
-    return summaries.select(groups, state, schema.parse_some(raw) if schema else None, name)
+    return ShapeFilter.parse(q, schema).apply(summaries.select(groups, state))
 
 
 def known_history(request: Request, key: str) -> ShapeHistory:

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from tiletune.autotune.values.mappings import spell
+from tiletune.autotune.values.mappings import digest
+from tiletune.autotune.values.mappings import spell as spell
 from tiletune.autotune.values.records import Environment, now
 from tiletune.autotune.values.schema import Schema
 
 NOTHING = "–"
 _LONGEST_VALUE = 40
+_START_SHOWN = 14
 _PREFIXES = (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3), ("", 1.0))
 _AGES = (("d", 86_400), ("h", 3_600), ("min", 60))
 
@@ -76,10 +78,18 @@ def environment(of: Environment) -> str:
     return ", ".join(f"{name} {version}" for name, version in parts.items() if version)
 
 
+def versions(of: Environment, kernel_version: str) -> str:
+    return f"{environment(of)}, version {kernel_version[:7]}"
+
+
 def short(value: Any) -> str:
-    """A list of row counts can run to thousands of characters."""
-    text = spell(value[:_LONGEST_VALUE] if isinstance(value, tuple | list) else value)
-    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 1]}…"
+    """A list of row counts can run to thousands of characters. A digest parts those that start alike."""
+    if len(text := spell(value)) <= _LONGEST_VALUE:
+        return text
+    if not isinstance(value, tuple | list):
+        return f"{text[: _LONGEST_VALUE - 6]}…#{digest(text)[:4]}"
+    start = text[:_START_SHOWN].rpartition(",")[0]
+    return f"{start},… ({min(value)} to {max(value)}, #{digest(text)[:4]})"
 
 
 def words(mapping: Mapping[str, Any]) -> str:
@@ -87,13 +97,11 @@ def words(mapping: Mapping[str, Any]) -> str:
 
 
 def brief(shape: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
-    """The fields that tell a shape from others: those that a call can see, and not at their defaults."""
-    fields = {field.name: field for field in schema.fields}
-    kept = {
-        name: value
-        for name, value in shape.items()
-        if name not in fields or not (fields[name].hidden or fields[name].default == value)
-    }
+    """The fields that tell a shape from others: those not at their defaults, the hidden ones last."""
+    defaults = {field.name: field.default for field in schema.fields}
+    hidden = {field.name for field in schema.fields if field.hidden}
+    pairs = sorted(shape.items(), key=lambda pair: pair[0] in hidden)
+    kept = {name: value for name, value in pairs if name not in defaults or defaults[name] != value}
     if kept.get("out_dtype") == shape.get("dtype"):
         kept.pop("out_dtype", None)
     return kept or dict(shape)

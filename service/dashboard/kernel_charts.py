@@ -16,18 +16,20 @@ class Mark(NamedTuple):
     """A shape that has a winner. `flops` and `bytes` are 0 where the kernel does not declare them."""
 
     row: ShapeRow
-    label: str
+    fields: str
     us: float
     flops: float
     bytes: float
 
     def at(self, x: float, y: float, note: str) -> Point:
-        return Point(x, y, [self.label, note], f"/shapes/{self.row.shape_key}")
+        return Point(
+            x, y, list(filter(None, (self.row.name, self.fields, note))), f"/shapes/{self.row.shape_key}"
+        )
 
 
 def marks(rows: Sequence[ShapeRow], schema: Schema) -> list[Mark]:
     return [
-        Mark(r, r.name or formats.words(formats.brief(r.shape, schema)), us, r.flops or 0, r.bytes or 0)
+        Mark(r, formats.words(formats.brief(r.shape, schema)), us, r.flops or 0, r.bytes or 0)
         for r in rows
         if (us := r.latency_us)
     ]

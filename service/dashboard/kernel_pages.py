@@ -1,14 +1,21 @@
 """The overview, and a kernel's two pages: its shapes, and its knobs and failures."""
 
+import contextlib
 import itertools
+import shlex
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import Request, Response
 
 from tiletune.autotune.store.stats import summaries
-from tiletune.autotune.store.stats.shapes import ShapeState
+from tiletune.autotune.store.stats.shapes import ShapeRow, ShapeState
+from tiletune.autotune.values.errors import InputError
+from tiletune.autotune.values.mappings import Shape
+from tiletune.autotune.values.schema import Schema
 from tiletune.service.dashboard import finding, kernel_charts
 from tiletune.service.dashboard.rendering import Paged, PageNumber, page_router, render
+from tiletune.service.limits import MAX_RUN_SHAPES
 from tiletune.service.models.common import Text
 
 MAX_PLOTTED = 150
@@ -18,12 +25,28 @@ router = page_router()
 
 @router.get("/")
 def overview(request: Request) -> Response:
-    summaries = [group.summary for group in request.app.state.summaries.groups()]
+    store, groups = request.app.state.store, request.app.state.summaries.groups()
+    summaries = [group.summary for group in groups]
     summaries.sort(key=lambda summary: summary.simulated)
-    stored = {each.device.name: each for each in request.app.state.store.devices()}
+    stored = {each.device.name: each for each in store.devices()}
     by_device = itertools.groupby(summaries, key=lambda summary: summary.device)
     devices = [(stored[name], list(kernels)) for name, kernels in by_device]
-    return render(request, "overview.html", devices=devices, summaries=summaries)
+    return render(
+        request,
+        "overview.html",
+        devices=devices,
+        summaries=summaries,
+        causes=[
+            (group.summary, _why_unchecked(request, group)) for group in groups if group.summary.unchecked
+        ],
+        last_run=next(iter(store.queue.page(limit=1).items), None),
+        database=shlex.quote(store.name.replace(":***@", "@")),
+    )
+
+
+def _why_unchecked(request: Request, group: summaries.KernelShapes) -> str:
+    """One shape's reason, which is as a rule the whole kernel's."""
+    return request.app.state.store.stats.why_unchecked(summaries.select([group], "unchecked")[0])
 
 
 @router.get("/shapes")
@@ -38,16 +61,24 @@ def shapes(
 ) -> Response:
     group, heading = _kernel(request, kernel, device)
     schema = finding.schema_of(request, kernel)
-    rows = summaries.ordered(finding.search([group], schema, state, q), sort)
+    try:
+        found, slip = finding.search([group], schema, state, q), None
+    except InputError as error:
+        found, slip = summaries.select([group], state), str(error)
+    rows = summaries.ordered(found, sort)
     marks = kernel_charts.marks(summaries.evenly(rows, MAX_PLOTTED), schema)
     limits = finding.limits_of(request, group.summary.device)
     return render(
         request,
         "shapes.html",
+        422 if slip else 200,
         **heading,
         schema=schema,
         state=state,
         q=q,
+        slip=slip,
+        chosen=[] if slip else _to_validate(rows, schema) if len(rows) < len(group.shapes) else None,
+        most_chosen=MAX_RUN_SHAPES,
         sort=sort,
         table=Paged(rows, page, PAGE_SHAPES),
         plotted=len(marks) if len(rows) > MAX_PLOTTED else None,
@@ -55,6 +86,16 @@ def shapes(
         roofline=kernel_charts.roofline(marks, limits),
         speedups=kernel_charts.speedups(marks),
     )
+
+
+def _to_validate(rows: Sequence[ShapeRow], schema: Schema) -> list[Shape]:
+    """Those that have had a winner, and that today's fields can name. One past the limit tells of more."""
+    shapes: dict[Shape, None] = {}
+    for row in rows:
+        if row.state != "untuned" and len(shapes) <= MAX_RUN_SHAPES:
+            with contextlib.suppress(InputError):
+                shapes[schema.parse(row.shape)] = None
+    return list(shapes)
 
 
 @router.get("/knobs")

@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 
 from tiletune.autotune.values.errors import TiletuneError
 from tiletune.service import errors
-from tiletune.service.dashboard import assets, formats
+from tiletune.service.dashboard import assets, formats, run_results
 
 T = TypeVar("T")
 PageNumber = Annotated[int, Query(ge=1)]
@@ -48,7 +48,12 @@ _TEMPLATES = jinja2.Environment(
     auto_reload=False,
 )
 _TEMPLATES.globals.update(
-    link=link, fmt=formats, log2=math.log2, asset=assets.asset_url, plotly_style_ids=assets.plotly_style_ids
+    link=link,
+    good_outcomes=run_results.GOOD,
+    fmt=formats,
+    log2=math.log2,
+    asset=assets.asset_url,
+    plotly_style_ids=assets.plotly_style_ids,
 )
 _TEMPLATES.policies["json.dumps_kwargs"] = {"default": vars, "separators": (",", ":")}
 
@@ -67,7 +72,7 @@ def render(request: Request, template: str, status_code: int = 200, **context: A
         return link(request.url.path, request.query_params, **{"page": None, **changes})
 
     page = _TEMPLATES.get_template(template).render(
-        here=here, read_only=request.app.state.read_only, **context
+        here=here, read_only=request.app.state.read_only, fault=request.app.state.worker_fault(), **context
     )
     return HTMLResponse(page.encode(errors="replace"), status_code, _HEADERS)
 
@@ -93,6 +98,18 @@ class Paged(Generic[T]):
         return self.everything[(self.number - 1) * self.size : self.number * self.size]
 
 
+def _error_page(request: Request, error: Exception) -> Response:
+    status, body = errors.describe(error)
+    return render(request, "error.html", status, message=body["message"], status=status)
+
+
+def not_found(request: Request, error: Exception) -> Response:
+    """A browser at an address that no route has gets a page. Programs, and the API's routes, get JSON."""
+    if "text/html" not in request.headers.get("accept", "") or request.url.path.startswith("/v1/"):
+        return errors.error_response(error)
+    return _error_page(request, HTTPException(404, f"there is no page at {request.url.path[:200]}"))
+
+
 class _PageRoute(APIRoute):
     """Shows a refusal as a page, with the status and the words that the API would give."""
 
@@ -103,8 +120,7 @@ class _PageRoute(APIRoute):
             try:
                 return await handle(request)
             except (HTTPException, RequestValidationError, TiletuneError) as error:
-                status, body = errors.describe(error)
-                return render(request, "error.html", status, message=body["message"], status=status)
+                return _error_page(request, error)
 
         return showing_errors
 

@@ -112,7 +112,7 @@ def timeline(history: ShapeHistory) -> Scatter | None:
     """None until there are two figures to compare."""
     series = []
     for era in history.studies:
-        label = f"{formats.environment(era.environment)}, version {era.kernel_version[:7]}"
+        label = formats.versions(era.environment, era.kernel_version)
         points = [
             Point(
                 r.measured_at.isoformat(),

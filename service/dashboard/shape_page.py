@@ -55,7 +55,8 @@ def shape(
         winner=next(
             (t for t in evidence if (t.config, t.measured_at) == (row.config, row.measured_at)), None
         ),
-        snippets=_snippets(row, schema),
+        snippets=_snippets(request, row, schema),
+        why_unchecked=store.stats.why_unchecked(row) if row.state == "unchecked" else "",
         axes=axes,
         heat_map=landscape.heat_map(axes.y, axes.x) if axes.y and axes.x else None,
         curve=landscape.curve(axes.along) if axes.along else None,
@@ -75,13 +76,11 @@ def _study(history: ShapeHistory, study_id: int) -> StudyHistory:
     raise HTTPException(404, "this shape has no such study")
 
 
-def _snippets(row: ShapeRow, schema: Schema) -> list[str]:
+def _snippets(request: Request, row: ShapeRow, schema: Schema) -> list[str]:
+    """The command asks this service, so it works on any machine that can see the page."""
     if row.config is None:
         return []
-    best = _command("best", row.kernel, row, "--device", row.device)
-    return [f"config={formats.in_order(row.config, schema)!r}", best]
-
-
-def _command(verb: str, kernel: str, row: ShapeRow, *options: str) -> str:
     fields = (f"{name}={spell(value)}" for name, value in row.shape.items())
-    return shlex.join(["tiletune", verb, kernel, *fields, *options])
+    options = "--device", row.device, "--db", str(request.base_url).rstrip("/")
+    best = shlex.join(["tiletune", "best", row.kernel, *fields, *options])
+    return [f"config={formats.in_order(row.config, schema)!r}", best]

@@ -97,6 +97,14 @@ def withdrawn(connection: sa.Connection, shape: ShapeRow) -> list[Mapping[str, A
     return [config for config in failed if config != shape.config]
 
 
+def why_unchecked(connection: sa.Connection, key: str) -> str:
+    """Only for a shape in that state, which a database of an older release never has."""
+    skips = t.validations.join(t.studies, t.studies.c.id == t.validations.c.study_id).join(t.shapes)
+    query = sa.select(t.validations.c.detail).select_from(skips).order_by(t.validations.c.id.desc())
+    query = query.where(t.shapes.c.key == key, t.validations.c.unchecked_version.is_not(None))
+    return connection.scalar(query.limit(1)) or ""
+
+
 def _study_history(connection: sa.Connection, study: sa.Row) -> StudyHistory:
     count = sum(getattr(study, status) for status in Status)
     timings = baselines.of_study(connection, study.id)

@@ -117,21 +117,8 @@ class ShapeSummaries:
         self._position, self._present = position, present
 
 
-def select(
-    groups: Iterable[KernelShapes],
-    state: ShapeState | None = None,
-    fields: Mapping[str, Any] | None = None,
-    name: str = "",
-) -> list[ShapeRow]:
-    """The shapes in `state` that have these `fields`, and whose name holds `name`."""
-    rows = [row for group in groups for row in group.shapes.values()]
-    if state:
-        rows = [row for row in rows if row.is_in(state)]
-    for field, value in (fields or {}).items():
-        rows = [row for row in rows if row.shape.get(field) == value]
-    if wanted := name.casefold():
-        rows = [row for row in rows if row.name and wanted in row.name.casefold()]
-    return rows
+def select(groups: Iterable[KernelShapes], state: ShapeState | None = None) -> list[ShapeRow]:
+    return [row for group in groups for row in group.shapes.values() if not state or row.is_in(state)]
 
 
 def ordered(rows: Iterable[ShapeRow], order: SortKey) -> list[ShapeRow]:

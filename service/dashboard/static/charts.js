@@ -82,7 +82,7 @@ function heatmap(chart) {
     hovertext: grid((cell) => lines(cell.notes)),
     hoverinfo: "text",
   };
-  const ink = ({ slowdown }) => css(!slowdown ? "bad" : slowdown < slowest ** 0.28 ? "card" : "text");
+  const ink = ({ slowdown }) => css(!slowdown ? "bad" : slowdown < slowest ** 0.28 ? "heat-ink" : "text");
   const label = (cell, x, y) => ({ x, y, text: plain(cell.label), showarrow: false, font: { color: ink(cell) } });
   const roomy = chart.x.labels.length <= 12 && chart.y.labels.length <= 14;
   const annotations = chart.cells.flatMap((row, y) => row.flatMap((cell, x) => (roomy && cell ? [label(cell, x, y)] : [])));
@@ -104,6 +104,8 @@ async function draw(element) {
     plot_bgcolor: css("card"),
     legend: { orientation: "h", x: 0, y: 1.01, yanchor: "bottom" },
     hovermode: "closest",
+    // A finger that crosses a chart means to scroll the page.
+    dragmode: matchMedia("(any-pointer: coarse)").matches ? false : "zoom",
     hoverlabel: { align: "left", bgcolor: css("card"), bordercolor: css("faint"), font: { color: css("text") } },
   };
   await Plotly.newPlot(element, traces, { ...look, ...layout }, { displayModeBar: false, responsive: true });

@@ -120,6 +120,47 @@ def test_a_winner_broken_by_an_edit_is_withdrawn_and_replaced(service, kernel):
     assert service.get("/v1/best/scale?n=300").json()["config"] == result["replacement"] != old
 
 
+def test_a_validation_cancelled_in_search_of_a_successor_leaves_its_verdict_and_the_next_goes_on(
+    service, kernel
+):
+    def overview():
+        return service.get("/v1/stats/overview?kernel=scale").json()["items"][0]
+
+    old, broken = service.get("/v1/best/scale?n=100").json()["config"]["block"], overview()["broken"]
+    edited = KERNEL.replace("BROKEN = 0", f"BROKEN = {old}  # cancelled")
+    kernel.path.write_text(edited.replace("    wait_at_gate(x,", "    block == BROKEN or wait_at_gate(x,"))
+    kernel.close_gate("100 any")
+    run = service.start(kind="validate", kernel="scale", shapes=SHAPES[:2])
+    kernel.await_caller()
+    service.post(f"/v1/runs/{run}/cancel")
+    assert [result["verdict"] for result in service.run(run)["results"]] == ["broken"]
+    kernel.open_gate()
+    assert (broken, overview()["broken"]) == (1, 1)  # the earlier one was under another version
+    (row,) = service.get("/v1/stats/shapes?state=broken").json()["items"]
+    assert (row["shape"], row["config"]) == ({"n": 100}, None)
+    page = service.get(f"/runs/{run}").text
+    assert "1 broken" in page and "1 not checked" in page
+    (result,) = service.run(service.start(kind="validate", kernel="scale", shapes=SHAPES[:1]))["results"]
+    kernel.path.write_text(KERNEL)
+    assert result["verdict"] == "broken"
+    assert service.get("/v1/best/scale?n=100").json()["config"] == result["replacement"] != {"block": old}
+
+
+def test_a_file_that_stops_importing_is_named_on_the_overview_and_by_a_run_that_waits(service, kernel):
+    kernel.path.write_text("import a_lost_module")
+    service.run(service.start(kind="validate", kernel="scale", shapes=SHAPES[1:2]))
+    assert "1 unchecked" in service.get("/").text and "a_lost_module" in service.get("/").text
+    (worker,) = service.children()
+    worker.terminate()
+    until(lambda: have_ended([worker]), "the worker to end")
+    run = service.start(kind="validate", kernel="scale", shapes=SHAPES[1:2])
+    service.run(run, lambda run: "a_lost_module" in run["waiting"])
+    assert all("cannot start" in service.get(path).text for path in ("/", "/runs", f"/runs/{run}"))
+    kernel.path.write_text(KERNEL)
+    assert service.run(run)["results"][0]["verdict"] == "same"
+    assert "a_lost_module" not in service.get("/").text
+
+
 def test_a_stored_target_is_not_imported_unless_the_operator_loaded_it(service, store, tmp_path):
     (tmp_path / "other.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')")
     other = dataclasses.replace(SCALE, name="other", target=f"{tmp_path / 'other.py'}:other")
