@@ -105,9 +105,10 @@ def command(
             options.check(requests)
             note_namesakes(store, requests)
             what = {"kernel": kernel, "suite": suite or model, "budget": budget, "strategy": strategy}
+            asked = [{"kernel": r.kernel.schema.name, "name": r.name, "shape": r.shape} for r in requests]
             if not ray:
                 announce(pool)
-            with recorded_run(store, "tune", what) as run:
+            with recorded_run(store, "tune", what | {"entries": asked}) as run:
                 if ray:
                     from tiletune.autotune.cluster.ray import tune_on_ray
 

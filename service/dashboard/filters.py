@@ -26,12 +26,12 @@ class ShapeFilter:
 
     @classmethod
     def parse(cls, text: str, schema: Schema | None) -> Self:
-        fields, words = defaultdict(list), []
+        fields, words = defaultdict(list), list[str]()
         for word, equals, value, stray in _TERM.findall(text):
             if stray or (equals and not value):
                 raise InputError(f"write FIELD=VALUE, with both sides, not {word + '='!r}")
             if not equals:
-                words.append(word.casefold())
+                words += [word.replace(",", "")] if _THOUSANDS.fullmatch(word) else word.casefold().split(",")
                 continue
             if schema is None:
                 raise InputError("searching by FIELD=VALUE needs a kernel")
@@ -44,11 +44,10 @@ class ShapeFilter:
         for name, values in self.fields.items():
             rows = [row for row in rows if row.shape.get(name) in values]
         for word in self.words:
-            spellings = {word, word.replace(",", "")} if _THOUSANDS.fullmatch(word) else {word}
             rows = [
                 row
                 for row in rows
                 if word in (row.name or "").casefold()
-                or any(spell(value).casefold() in spellings for value in row.shape.values())
+                or any(spell(value).casefold() == word for value in row.shape.values())
             ]
         return rows

@@ -14,7 +14,7 @@ from tiletune.service.dashboard.rendering import Paged, PageNumber, page_router,
 
 PAGE_RUNS = 30
 PAGE_RESULTS = 100
-_IMPLIED = ("kind", "kernel", "shapes", "device")
+_IMPLIED = ("kind", "kernel", "shapes", "entries", "device")
 router = page_router()
 
 
@@ -44,7 +44,8 @@ def run(request: Request, id: RunId, page: PageNumber = 1) -> Response:
 
     def key_of(line: RunShape) -> str | None:
         """A shape that was only asked for may have no page yet."""
-        device = devices.get(line.device) if line.config or line.detail else None
+        is_stored = line.config or line.outcome not in run_results.NOT_REACHED
+        device = devices.get(line.device) if is_stored else None
         return shape_key(line.kernel, Shape(line.shape), device) if device else None
 
     return render(
@@ -56,6 +57,7 @@ def run(request: Request, id: RunId, page: PageNumber = 1) -> Response:
         options={name: value for name, value in asked.items() if value and name not in _IMPLIED},
         tally=run_results.tally(shapes),
         table=table,
+        kept=any(shape.outcome not in run_results.NOT_REACHED for shape in shapes),
         key_of=key_of,
         schemas=finding.schemas_of(request, (line.kernel for line in table.rows)),
     )

@@ -12,8 +12,9 @@ from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.runs import Run, RunState
 
 NOT_MEASURED = "not measured"
+NOT_REACHED = (NOT_CHECKED, NOT_MEASURED)
 GOOD = ("faster", "same", "ok")
-_WORST_FIRST = ("broken", "failed", "slower", "skipped", UNFINISHED, *GOOD, NOT_CHECKED, NOT_MEASURED)
+_WORST_FIRST = ("broken", "failed", "slower", "skipped", UNFINISHED, *GOOD, *NOT_REACHED)
 
 
 def shapes_of(store: Store, run: Run) -> list[RunShape]:
@@ -48,12 +49,17 @@ def _not_reached(run: Run, reached: list[RunShape]) -> list[RunShape]:
     request = run.request or {}
     if reached and run.kind == "validate":
         return []
-    outcome, seen = NOT_MEASURED if run.kind == "tune" else NOT_CHECKED, {each.shape for each in reached}
-    return [
-        RunShape(outcome, run.kernel or "", shape, device=request.get("device"))
-        for shape in map(Shape, request.get("shapes", ()))
-        if shape not in seen
+    # A command lists `entries`, since a suite may have several kernels.
+    entries = request.get("entries") or [
+        {"kernel": run.kernel, "shape": s} for s in request.get("shapes", ())
     ]
+    outcome = NOT_MEASURED if run.kind == "tune" else NOT_CHECKED
+    asked = (
+        RunShape(outcome, entry["kernel"], Shape(entry["shape"]), entry.get("name"), request.get("device"))
+        for entry in entries
+    )
+    seen = {(each.kernel, each.shape) for each in reached}
+    return [each for each in asked if (each.kernel, each.shape) not in seen]
 
 
 def _from_json(result: Mapping[str, Any]) -> RunShape:

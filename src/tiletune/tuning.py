@@ -40,7 +40,8 @@ def tune(
     with WorkerPool(timeout) as pool:
         loaded = load_in_workers(pool, kernel)
         requests = [ShapeRequest(loaded, loaded.schema.parse(shape)) for shape in listed]
-        asked = {"kernel": loaded.schema.name, "budget": budget, "strategy": strategy}
+        asked: dict[str, Any] = {"kernel": loaded.schema.name, "budget": budget, "strategy": strategy}
+        asked["shapes"] = [request.shape for request in requests]
         with Store.open(None if db is None else os.fspath(db)) as store, store.own_run("tune", asked) as run:
             results = sweep.tune(store, pool, requests, sweep.Options(budget, strategy), run.id)
             run.results = [result.to_json() for result in results]

@@ -64,7 +64,7 @@ def test_from_the_overview_to_a_winner_that_can_be_pasted(page, results):
         expect(button).to_have_text("Copied")
         copied.append(page.evaluate("navigator.clipboard.readText()"))
     assert ast.literal_eval(copied[0].removeprefix("config=")) == BEST
-    assert tiletune_json(*shlex.split(copied[1])[1:], "--db", results.url)["config"] == BEST
+    assert tiletune_json(*shlex.split(copied[1])[1:], TILETUNE_TOKEN=TOKEN)["config"] == BEST
 
 
 def test_a_view_is_all_in_its_address(page, studies):
@@ -113,7 +113,7 @@ def test_names_and_reasons_stay_text_in_pages_and_charts(page, results):
 def test_validate_asks_for_the_token_and_then_follows_the_run_live(page, results, studies):
     page.goto(f"/knobs?{urlencode({'kernel': 'matmul', 'device': H100.name})}")
     page.get_by_role("button", name="Validate").click()
-    give_token(page, "a guess")
+    give_token(page, f"\N{LEFT DOUBLE QUOTATION MARK}{TOKEN}\N{RIGHT DOUBLE QUOTATION MARK}")
     expect(page.get_by_text("That token was refused")).to_be_visible()
     give_token(page, TOKEN)
     expect(page.locator("h1")).to_have_text("Validate matmul queued")

@@ -1,24 +1,17 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
-from fastapi.testclient import TestClient
 
-from support.results import MATMUL, begin, key, one_in_each_state, tune
+from support.results import BEST, MATMUL, SECOND, THIRD, begin, key, one_in_each_state, tune, validate
 from support.servers import refusal
 from support.winners import A100, H100
 from tiletune.autotune.values.fields import Field
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Limits, Phase, Status, Timing, Trial, Workload
 from tiletune.autotune.values.schema import Schema
-from tiletune.service.app import create_app
 from tiletune.service.dashboard import kernel_pages
-
-
-@pytest.fixture
-def get(store):
-    client = TestClient(create_app(store), base_url="http://localhost")
-    return lambda path, headers=None, **query: client.get(path, params=query or None, headers=headers)
 
 
 def charts(response):
@@ -30,8 +23,8 @@ def points(chart):
     return {series["name"]: [(p["x"], p["y"]) for p in series["points"]] for series in chart["series"]}
 
 
-def test_an_empty_database_says_what_to_run_and_has_empty_stats(get):
-    assert "tiletune tune" in get("/").text
+def test_an_empty_database_says_what_to_run_and_has_empty_stats(store, get, read):
+    assert f"tiletune tune --suite quick --db {store.name.replace(':***', '')}" in read("/")
     assert "No runs yet" in get("/runs").text
     assert [get(f"/v1/stats/{name}").json()["items"] for name in ("overview", "shapes", "failures")] == [
         []
@@ -162,3 +155,53 @@ def test_simulated_figures_are_marked_and_real_ones_are_not(store, get):
         place = {"kernel": "matmul", "device": studies[name].device.name}
         for page in (get("/shapes", **place), get("/knobs", **place), get(f"/shapes/{key(studies[name])}")):
             assert ("is-simulated" in page.text) is marked
+
+
+def test_after_an_edit_is_undone_a_shape_shows_the_version_that_is_served(store, get, read):
+    study = tune(store, 10)
+    edited = replace(study, version="v2")
+    store.save_kernel(MATMUL, "v2")
+    store.record(edited, [Trial(c, Status.OK, latency_us=70.0) for c in (SECOND, THIRD)])
+    store.record(edited, [Trial(BEST, Status.WRONG), Trial(SECOND, Status.OK, Phase.FINAL, 70.0)])
+    assert "1 wrong" in read(f"/shapes/{key(study)}")
+    store.save_kernel(MATMUL, "v1")
+    assert "wrong" not in read(f"/shapes/{key(study)}")
+    store.save_kernel(MATMUL, "v3")
+    store.record(replace(study, version="v3"), [Trial(BEST, Status.OK, Phase.VALIDATION, 10.0)])
+    page = read(f"/shapes/{key(study)}")
+    assert "wrong" not in page and "last checked under other versions than these" in page
+
+
+def test_history_names_what_broke_and_under_which_version(store, read):
+    study = validate(store, tune(store, 10), "broken", replacement=SECOND)
+    assert f"version v1 a wrong row Withdrew {BEST} Replaced by {SECOND}" in read(f"/shapes/{key(study)}")
+
+
+def test_a_stale_winner_that_is_not_served_says_so_and_can_be_validated(store, get, read):
+    study = tune(store, 10)
+    store.save_kernel(replace(MATMUL, nearest=()), "v2")
+    page = read(f"/shapes/{key(study)}")
+    assert "Validate Stale, and not served" in page and "config=" not in page
+    assert "stale not served" in read("/shapes", kernel="matmul")
+    assert "1 stale 1 not served" in read("/")
+
+
+def test_a_filter_too_wide_for_one_run_offers_no_validation_of_something_else(store, get, monkeypatch):
+    monkeypatch.setattr(kernel_pages, "MAX_RUN_SHAPES", 2)
+    for m in (1, 10, 11, 2):
+        tune(store, m)
+    assert "data-post" not in get("/shapes", kernel="matmul", q="1").text
+
+
+def test_an_unknown_address_is_a_page_for_a_browser_and_json_for_a_program(get):
+    browser = {"Accept": "text/html,*/*"}
+    assert "there is no page at /run/7" in get("/run/7", browser).text
+    assert get("/run/7", browser).status_code == 404
+    assert refusal(get("/run/7"), 404) and refusal(get("/v1/absent", browser), 404)
+
+
+def test_a_diff_with_nothing_to_compare_or_a_slip_says_so(store, get, read):
+    tune(store, 10)
+    assert "Nothing to compare" in read("/diff")
+    assert get("/diff", old="triton=9", new="3.6").status_code == 422
+    assert "Compare nothing was measured under 'triton=9'" in read("/diff", old="triton=9", new="3.6")
