@@ -123,10 +123,8 @@ def test_a_winner_broken_by_an_edit_is_withdrawn_and_replaced(service, kernel):
 def test_a_validation_cancelled_in_search_of_a_successor_leaves_its_verdict_and_the_next_goes_on(
     service, kernel
 ):
-    def overview():
-        return service.get("/v1/stats/overview?kernel=scale").json()["items"][0]
-
-    old, broken = service.get("/v1/best/scale?n=100").json()["config"]["block"], overview()["broken"]
+    (result,) = service.run(service.start(kind="validate", kernel="scale", shapes=SHAPES[:1]))["results"]
+    old = result["config"]["block"]
     edited = KERNEL.replace("BROKEN = 0", f"BROKEN = {old}  # cancelled")
     kernel.path.write_text(edited.replace("    wait_at_gate(x,", "    block == BROKEN or wait_at_gate(x,"))
     kernel.close_gate("100 any")
@@ -135,7 +133,7 @@ def test_a_validation_cancelled_in_search_of_a_successor_leaves_its_verdict_and_
     service.post(f"/v1/runs/{run}/cancel")
     assert [result["verdict"] for result in service.run(run)["results"]] == ["broken"]
     kernel.open_gate()
-    assert (broken, overview()["broken"]) == (1, 1)  # the earlier one was under another version
+    assert '<dt>Broken</dt><dd class="bad">1<' in service.get("/").text
     (row,) = service.get("/v1/stats/shapes?state=broken").json()["items"]
     assert (row["shape"], row["config"]) == ({"n": 100}, None)
     page = service.get(f"/runs/{run}").text
