@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from tiletune.autotune.store import rows
 from tiletune.autotune.store import tables as t
-from tiletune.autotune.values.records import Status
+from tiletune.autotune.values.records import Phase, Status
 
 NOT_CHECKED = "not checked"
 UNFINISHED = "unfinished"
@@ -55,11 +55,17 @@ _COUNTS = (
     .group_by(t.trials.c.study_id)
     .subquery()
 )
-_TUNED = (
-    sa.select(*_PLACE, _COUNTS.c.trials, _COUNTS.c.failed, t.trials.c.config, t.trials.c.latency_us)
-    .select_from(_STUDIES.join(_COUNTS, _COUNTS.c.study_id == t.studies.c.id).outerjoin(t.winners))
-    .outerjoin(t.trials, (t.trials.c.id == t.winners.c.trial_id) & (t.trials.c.run_id == _RUN))
+_TRIED = (
+    sa.select(*_PLACE, _COUNTS)
+    .select_from(_STUDIES.join(_COUNTS, _COUNTS.c.study_id == t.studies.c.id))
     .order_by(t.studies.c.id)
+)
+# The winner of a study's last round comes last. Joined to "", the status is no use to an index.
+_FINALS = (
+    sa.select(*t.trials.c["study_id", "config", "latency_us"])
+    .where(t.trials.c.run_id == _RUN, t.trials.c.phase == Phase.FINAL)
+    .where(t.trials.c.status.concat("") == Status.OK)
+    .order_by(t.trials.c.measured_at, t.trials.c.latency_us.desc())
 )
 
 
@@ -70,22 +76,27 @@ def judged(connection: sa.Connection, run: int) -> Iterator[RunShape]:
         yield _shape(
             row.verdict,
             row,
+            row.config,
             latency_us=row.latency_us,
             ratio=row.ratio,
             detail=row.detail,
             replacement=replacement,
         )
     for row in connection.execute(_LEFT, {"run": run}).all():
-        yield _shape(NOT_CHECKED, row)
+        yield _shape(NOT_CHECKED, row, row.config)
 
 
 def tuned(connection: sa.Connection, run: int) -> Iterator[RunShape]:
     """The shapes that it stored a trial of. One is finished when the run has given it a winner."""
-    for row in connection.execute(_TUNED, {"run": run}).all():
+    winners = {row.study_id: row for row in connection.execute(_FINALS, {"run": run})}
+    for row in connection.execute(_TRIED, {"run": run}).all():
         detail = f"trials kept: {row.trials:,}, of which {row.failed:,} failed"
-        yield _shape("ok" if row.config else UNFINISHED, row, latency_us=row.latency_us, detail=detail)
+        if won := winners.get(row.study_id):
+            yield _shape("ok", row, won.config, latency_us=won.latency_us, detail=detail)
+        else:
+            yield _shape(UNFINISHED, row, None, detail=detail)
 
 
-def _shape(outcome: str, row: sa.Row, **rest: Any) -> RunShape:
-    config = rows.config(row.config) if row.config else None
-    return RunShape(outcome, row.kernel, rows.shape(row.shape), row.name, row.device, config, **rest)
+def _shape(outcome: str, row: sa.Row, config: str | None, **rest: Any) -> RunShape:
+    knobs = rows.config(config) if config else None
+    return RunShape(outcome, row.kernel, rows.shape(row.shape), row.name, row.device, knobs, **rest)

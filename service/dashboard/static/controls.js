@@ -74,6 +74,7 @@ let shown = document.getElementById("live")?.outerHTML;
 let scrolledAt = -Infinity;
 async function refresh() {
   const response = await fetch(location.href, { cache: "no-store" });
+  if (response.status === 401) return location.reload(); // the sign-in has run out
   if (!response.ok) throw new Error(response.statusText);
   const fresh = new DOMParser().parseFromString(await response.text(), "text/html").getElementById("live");
   const live = document.getElementById("live");

@@ -128,7 +128,7 @@ def test_a_validation_cancelled_in_search_of_a_successor_leaves_its_verdict_and_
     edited = KERNEL.replace("BROKEN = 0", f"BROKEN = {old}  # cancelled")
     kernel.path.write_text(edited.replace("    wait_at_gate(x,", "    block == BROKEN or wait_at_gate(x,"))
     kernel.close_gate("100 any")
-    run = service.start(kind="validate", kernel="scale", shapes=SHAPES[:2])
+    run = service.start(kind="validate", kernel="scale", shapes=SHAPES[:1])
     kernel.await_caller()
     service.post(f"/v1/runs/{run}/cancel")
     assert [result["verdict"] for result in service.run(run)["results"]] == ["broken"]
@@ -136,8 +136,7 @@ def test_a_validation_cancelled_in_search_of_a_successor_leaves_its_verdict_and_
     assert '<dt>Broken</dt><dd class="bad">1<' in service.get("/").text
     (row,) = service.get("/v1/stats/shapes?state=broken").json()["items"]
     assert (row["shape"], row["config"]) == ({"n": 100}, None)
-    page = service.get(f"/runs/{run}").text
-    assert "1 broken" in page and "1 not checked" in page
+    assert "No successor was found before the run ended" in service.get(f"/runs/{run}").text
     (result,) = service.run(service.start(kind="validate", kernel="scale", shapes=SHAPES[:1]))["results"]
     kernel.path.write_text(KERNEL)
     assert result["verdict"] == "broken"

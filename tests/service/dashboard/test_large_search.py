@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from support.large_results import model_after_an_upgrade
 from support.results import key
-from support.servers import Service
+from support.servers import Service, until
 from tiletune.autotune.runs.request import RunRequest
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.runs import Progress
@@ -86,15 +86,17 @@ def test_after_back_the_selectors_name_what_is_shown(page, studies):
     assert page.get_by_label("Columns").evaluate("select => select.selectedOptions[0].text") == "block_n"
 
 
-@pytest.mark.parametrize("screen", [{"color_scheme": "light"}, {"color_scheme": "dark"}], ids=str)
 def test_the_fastest_cell_is_the_strongest_blue_as_in_the_captions_scale(page, studies):
     page.goto(f"/shapes/{key(studies[0])}")
-    expect(page.locator("#tiles .xtitle")).to_be_visible()
-    scale = page.locator("#tiles .chart").evaluate("chart => chart.data[0].colorscale")
-    fast, *_, slow = drawn = [tuple(bytes.fromhex(colour[1:])) for _, colour in scale]
-    caption = page.locator(".heat-scale").evaluate("scale => getComputedStyle(scale).backgroundImage")
-    assert re.findall(r"rgb(\(.*?\))", caption) == list(map(str, drawn))
-    assert fast[2] - fast[0] > 100 > 25 > slow[2] - slow[0]
+    for scheme, paper in (("light", "#ffffff"), ("dark", "#171b23")):
+        page.emulate_media(color_scheme=scheme)
+        chart = page.locator("#tiles .chart")
+        until(lambda c=chart, p=paper: c.evaluate("chart => chart.layout?.paper_bgcolor") == p, "the chart")
+        scale = chart.evaluate("chart => chart.data[0].colorscale")
+        fast, *_, slow = drawn = [tuple(bytes.fromhex(colour[1:])) for _, colour in scale]
+        assert fast[2] - fast[0] > 100 and slow[2] - slow[0] < 25
+        caption = page.locator(".heat-scale").evaluate("scale => getComputedStyle(scale).backgroundImage")
+        assert re.findall(r"rgb(\(.*?\))", caption) == list(map(str, drawn))
 
 
 def test_the_diff_shows_what_an_upgrade_did(page):

@@ -1,16 +1,21 @@
 import json
 import re
+import shutil
 from dataclasses import replace
 
 import pytest
+from fastapi.testclient import TestClient
 
+from support.cli import ROOT
 from support.results import BEST, MATMUL, SECOND, THIRD, begin, key, one_in_each_state, tune, validate
 from support.servers import refusal
 from support.winners import A100, H100
+from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.fields import Field
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Limits, Phase, Status, Timing, Trial, Workload
 from tiletune.autotune.values.schema import Schema
+from tiletune.service.app import create_app
 from tiletune.service.dashboard import kernel_pages
 
 
@@ -205,3 +210,16 @@ def test_a_diff_with_nothing_to_compare_or_a_slip_says_so(store, get, read):
     assert "Nothing to compare" in read("/diff")
     assert get("/diff", old="triton=9", new="3.6").status_code == 422
     assert "Compare nothing was measured under 'triton=9'" in read("/diff", old="triton=9", new="3.6")
+
+
+@pytest.mark.parametrize(
+    "database", sorted(ROOT.glob("tests/fixtures/*/results.db")), ids=lambda db: db.parent.name
+)
+def test_a_released_database_that_cannot_be_migrated_has_every_page(database, tmp_path):
+    with Store.open(shutil.copy(database, tmp_path), read_only=True) as store:
+        client = TestClient(create_app(store, read_only=True), base_url="http://localhost")
+        (shape, *_), runs = client.get("/v1/stats/shapes").json()["items"], store.queue.page().items
+        paths = ["/", "/runs", "/diff", f"/shapes/{shape['shape_key']}", *(f"/runs/{run.id}" for run in runs)]
+        paths += [f"/{page}?kernel={shape['kernel']}" for page in ("shapes", "knobs")]
+        assert {path: client.get(path).status_code for path in paths} == dict.fromkeys(paths, 200)
+        assert {each.outcome for run in runs for each in store.stats.run_so_far(run)} == {"ok", "same"}
