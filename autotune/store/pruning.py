@@ -44,10 +44,11 @@ def _outdated() -> sa.Select:
 def prunable(connection: sa.Connection) -> list[Prunable]:
     keys = (t.shapes.c.kernel, t.devices.c.name, t.studies.c.version, *rows.ENVIRONMENT)
     counts = sa.func.count(t.studies.c.id.distinct()).label("shapes"), sa.func.count().label("trials")
+    outdated = _outdated().with_only_columns(t.studies.c.id).correlate(None)
     query = (
-        _outdated()
-        .with_only_columns(*keys, *counts)
-        .join(t.trials, (t.trials.c.study_id == t.studies.c.id) & _passed_screening(t.trials))
+        sa.select(*keys, *counts)
+        .select_from(rows.STUDIES.join(t.trials, t.trials.c.study_id == t.studies.c.id))
+        .where(t.studies.c.id.in_(outdated), _passed_screening(t.trials))
         .group_by(*keys)
         .order_by(*keys)
     )

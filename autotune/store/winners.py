@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tiletune.autotune.store import baselines, evidence, rows
+from tiletune.autotune.store import baselines, rows
 from tiletune.autotune.store import tables as t
 from tiletune.autotune.store.studies import StudyIds
 from tiletune.autotune.values.evidence import StudyTrials, as_round, fold, qualifies
@@ -18,6 +18,12 @@ from tiletune.autotune.values.records import Phase, Status, Study, Trial
 SHAPES_A_BATCH = 500
 _SHAPE = t.studies.c.shape_id == sa.bindparam("shape")
 _STUDIES = sa.select(t.studies.c.id, *rows.STUDY).select_from(rows.STUDIES).where(_SHAPE)
+# `fold` does not look into a shape, and parsing them would be an eighth of an import's merging.
+_SHAPELESS = sa.select(
+    *t.studies.c["id", "shape_id"],
+    sa.literal("{}").label("shape"),
+    *(column for column in rows.STUDY if column.name != "shape"),
+).select_from(rows.STUDIES)
 _LAST_TRIAL_AT = sa.select(sa.func.max(t.studies.c.last_trial_at)).where(_SHAPE)
 _WINNERS = sa.select(t.winners.c.study_id, t.winners.c.trial_id).join(t.studies).where(_SHAPE)
 _WITHDRAWALS = sa.select(t.withdrawals).where(t.withdrawals.c.shape_id == sa.bindparam("shape"))
@@ -94,7 +100,7 @@ def derive_anew(connection: sa.Connection, shape_ids: Sequence[int]) -> set[str]
     ):
         latencies[study_id][name] = latency_us
     shapes = defaultdict(list)
-    for row in connection.execute(evidence.STUDIES.where(of_shapes)):
+    for row in connection.execute(_SHAPELESS.where(of_shapes)):
         shapes[row.shape_id].append(StudyTrials(rows.study(row), trials[row.id]))
     folded = {shape_id: fold(studies) for shape_id, studies in shapes.items()}
     won = [by_uid[winner.trial.uid] for each in folded.values() for winner in each.winners]
