@@ -39,6 +39,7 @@ from tiletune.autotune.declare.objects import (
 from tiletune.autotune.declare.outline import Step, first_name, last_name, outline
 from tiletune.autotune.declare.setters import Module, asks_about_releases, module_of
 from tiletune.autotune.declare.source import MISSING, Namespace, Scope, class_definitions, definition, home_of
+from tiletune.autotune.values.evidence import VERSION_DIGITS
 from tiletune.autotune.values.mappings import digest
 
 _MOST_BYTES = 4 << 20
@@ -62,7 +63,7 @@ def code_version(launch: Any, *others: Any) -> str:
     reach = _Reach(root, effects)
     heads = [reach.describe(value) for value in (launch, *others)]
     outside = {*map(_variable, effects.variables), *map(_file, effects.files)} - {""}
-    return digest(*heads, *sorted(reach.texts() | outside))
+    return digest(*heads, *sorted(reach.texts() | outside))[:VERSION_DIGITS]
 
 
 @dataclasses.dataclass

@@ -1,13 +1,13 @@
 """The rules that pick one winner for a question."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tiletune.autotune.lookup.index import KernelWinners, ShapeIndex
 from tiletune.autotune.lookup.neighbours import TIE, apart
 from tiletune.autotune.values.answer import Answer
-from tiletune.autotune.values.evidence import Failure, ShapeEvidence, is_fault, may_be_same
+from tiletune.autotune.values.evidence import Failure, ShapeEvidence, is_fault, is_version_of_0_1, may_be_same
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Environment, Study, Winner
 from tiletune.autotune.values.releases import is_release
@@ -70,14 +70,14 @@ class Finding:
         """Why a shape that has records has no answer."""
         if self.answer:
             return None
-        if failure := _gravest(self.failures):
-            outcome = "no winner has been chosen" if self.passes else "nothing passed"
-            return f"{outcome} under kernel version {failure.study.version}: {failure}"
         if self.unchecked:
             return (
                 f"the winner is of kernel version {self.unchecked.study.version}, and the kernel has "
                 "changed: `tiletune validate` checks it and brings it back"
             )
+        if failure := _gravest(self.failures):
+            outcome = "no winner has been chosen" if self.passes else "nothing passed"
+            return f"{outcome} under kernel version {failure.study.version}: {failure}"
         return None
 
 
@@ -94,6 +94,8 @@ class Matcher:
     def by_signature(self, signature: str) -> Finding:
         """Shapes may look alike to a call. What it runs must then have passed on each of them."""
         shapes = self.own.signed(signature) if self.own else []
+        if not shapes and self.own and (old := self._left_by_0_1(self.own.shapes.values())):
+            return Finding(None, old.failures, (), old.unchecked)  # its signatures had no strides to match
         failures = [f for f in self._failures(shapes) if f.workload.call_signature == signature]
         winners, passes = (
             [w for w in found if w.workload.call_signature == signature]
@@ -121,7 +123,25 @@ class Matcher:
             answer = self._exact(shape, [*same, *shipped.same(shape)], failures) if shipped else answer
             if answer is None and self.schema.nearest and not self.exact_only:
                 answer = self._nearest(shape, own, shipped)
+        if answer is None and (old := self._left_by_0_1(same)):
+            return old
         return self._finding(answer, failures, _winners(same), _passes(same))
+
+    def _left_by_0_1(self, shapes: Collection[ShapeEvidence]) -> Finding | None:
+        """Release 0.1.0's faults may be this very code's, so they hold until there are newer records."""
+        winners, failures = _winners(shapes), [f for evidence in shapes for f in evidence.failures]
+        versions = {each.study.version for each in winners} | {each.study.version for each in failures}
+        is_untouched = versions and all(map(is_version_of_0_1, versions))
+        if self.schema.nearest or not is_untouched or self.now.version() in (None, *versions):
+            return None
+        faults = [failure for failure in failures if is_fault(failure.trial)]
+        sound = [
+            winner
+            for winner in winners
+            if self.schema.has_in_space(winner.trial.config)
+            and not any(may_be_same(winner.trial.config, fault.trial.config) for fault in faults)
+        ]
+        return Finding(None, faults, sound, next(iter(winners), None))
 
     def _finding(
         self, answer: Answer | None, failures: list[Failure], winners: list[Winner], passes: Iterable[Winner]

@@ -66,7 +66,7 @@ class Resolver:
         if finding.unchecked:
             self._warn(
                 (query.schema.name, query.version()),
-                f"{query.schema.name} has changed since it was tuned, so it runs its default. "
+                f"{query.schema.name} has changed since it was tuned, so its winners are not served. "
                 f"`tiletune validate {query.schema.target}` checks its winners and brings them back",
             )
         return finding

@@ -5,6 +5,7 @@ A study's winner is the fastest of its latest round, unless that has failed sinc
 """
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -14,6 +15,7 @@ from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device, Phase, Status, Study, Trial, Winner, Workload
 
 USUAL_TIMEOUT_S = 60.0
+VERSION_DIGITS = 16
 _MOST_FINALISTS = 8
 _FINALIST_WITHIN = 1.06
 
@@ -111,6 +113,11 @@ def is_cut_short(trial: Trial, needed_s: float = 0.0) -> bool:
     """Whether it ran out of a limit too short to tell a hang from a slow start."""
     limit_s = trial.timeout_s or math.inf
     return trial.status is Status.TIMEOUT and limit_s < max(needed_s, USUAL_TIMEOUT_S)
+
+
+def is_version_of_0_1(version: str) -> bool:
+    """Release 0.1.0 hashed a kernel in another way, to more digits, so the same code had another version."""
+    return re.fullmatch("[0-9a-f]{20}", version) is not None
 
 
 def may_be_same(config: Mapping[str, Any], other: Mapping[str, Any]) -> bool:

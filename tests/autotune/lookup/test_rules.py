@@ -87,6 +87,18 @@ def test_another_versions_winner_is_not_run_unchecked_and_one_warning_says_so(tu
     assert runs(knobs_kernel("v2", SPACE, ["n"]), 100) == (3, "exact")
 
 
+def test_an_upgrade_from_0_1_does_not_run_a_default_that_was_wrong(tuned):
+    for n, outcomes in {100: [Status.WRONG, 8.0, 5.0], 200: [9.0, 8.0, 5.0], 300: [Status.WRONG] * 3}.items():
+        tuned(knobs_kernel("0123456789abcdef0123", SPACE), n, outcomes)
+    upgraded = knobs_kernel("0123456789abcdef", SPACE)
+    with pytest.warns(RuntimeWarning, match="tiletune validate"):
+        assert [runs(upgraded, n) for n in (100, 200)] == [(3, "fallback"), (1, "default")]
+    with pytest.raises(tiletune.TiletuneError, match="wrong: as the test decided"):
+        runs(upgraded, 300)
+    tuned(upgraded, 300, [5.0, 8.0, 9.0])
+    assert runs(upgraded, 300) == (1, "exact")
+
+
 def test_a_namesakes_winner_from_outside_the_space_is_not_run(tuned):
     tuned(knobs_kernel("theirs", SPACE, ["n"]), 100, [9.0, 8.0, 5.0])
     assert runs(knobs_kernel("ours", {"block": [1, 2]}, ["n"]), 100) == (1, "default")
