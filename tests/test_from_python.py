@@ -67,6 +67,23 @@ def test_a_script_tunes_its_own_kernel_and_pytest_then_holds_it_to_its_winners(t
     assert (tmp_path / "results.db").read_bytes() == stored
 
 
+def test_the_plugin_fails_on_a_default_that_calls_would_run_and_where_nothing_passed(tmp_path):
+    file, source = tmp_path / "my.py", SCALE.replace('nearest=["n"],', "")
+    file.write_text(source.replace('{"n":', '{"old":').replace("n: (torch.randn(n", "old: (torch.randn(old"))
+    python(tmp_path, "-m", "tiletune", "tune", "my.py:scale", "old=10", "--budget=1")
+    file.write_text(source)
+    python(tmp_path, "-m", "tiletune", "tune", "my.py:scale", "n=3000", "--set=block=2048")
+    break_block(tmp_path, "512 or n == 77")
+    (tmp_path / "shapes.jsonl").write_text(
+        "".join(f'{{"kernel": "my.py:scale", "n": {n}}}\n' for n in (77, 5))
+    )
+    python(tmp_path, "-m", "tiletune", "tune", "--suite", "shapes.jsonl")
+    printed, found = outcomes(tmp_path, "--tiletune")
+    assert [outcome for _, outcome in found] == ["FAILED", "FAILED", "PASSED", "SKIPPED"]
+    assert "and the default, block=512 num_warps=4, is wrong" in printed
+    assert "nothing passed when it was tuned" in printed
+
+
 def test_check_fails_with_the_reasons_and_stores_nothing(tmp_path):
     (tmp_path / "my.py").write_text(SCALE)
     (tmp_path / "test_my.py").write_text(TESTS)
@@ -76,6 +93,14 @@ def test_check_fails_with_the_reasons_and_stores_nothing(tmp_path):
     assert "1 of 3 configurations failed" in printed
     assert "block=1024 num_warps=4: wrong: output: 3000 of 3000 elements are off" in printed
     assert not (tmp_path / "results.db").exists()
+
+
+def test_check_tries_the_other_shapes_that_a_kernel_names(tmp_path):
+    file = tmp_path / "my.py"
+    file.write_text(SCALE.replace('nearest=["n"],', 'also_check=lambda shape: [{"n": shape["n"] + 1}],'))
+    break_block(tmp_path, "BLOCK and n == 11")
+    with pytest.raises(AssertionError, match="with n=11: output"):
+        tiletune.testing.check(f"{file}:scale", n=10, configs=[{}])
 
 
 def test_the_plugin_does_not_go_green_with_no_winners(tmp_path):

@@ -12,9 +12,10 @@ from tiletune.autotune.cli.running import announce, open_results, recorded_run
 from tiletune.autotune.exchange.destination import Destination
 from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.store.location import locate
-from tiletune.autotune.sweep.subjects import load_named, winners_to_check
+from tiletune.autotune.sweep.subjects import load_named, shapes_where_nothing_passed, winners_to_check
 from tiletune.autotune.sweep.validate import validate, validation_json
 from tiletune.autotune.values.errors import InputError
+from tiletune.autotune.values.evidence import Failure
 from tiletune.autotune.values.records import Validation, Verdict
 from tiletune.autotune.values.setups import Setup
 from tiletune.autotune.values.work import LoadedKernel
@@ -57,6 +58,7 @@ def command(
         if timeout is None:
             pool.timeout_s = max([pool.timeout_s, *(winner.trial.timeout_s or 0.0 for winner in winners)])
         announce(pool)
+        all_wrong = shapes_where_nothing_passed(lookup, pool, load, name)
         _note_never_passed(lookup, name)
         with recorded_run(store, "validate", {"kernel": name, "retune": retune}) as run:
             store.plan_validation(run.id, winners)
@@ -65,7 +67,7 @@ def command(
     counts = Counter(validation.verdict for validation in validations)
     for checked, file in dict.fromkeys((v.winner.study.kernel, v.file) for v in validations if v.file):
         notice(f"{checked} was checked as it is in {file}")
-    failed = [_fails(validation, allow_skips) for validation in validations]
+    failed = [_fails(v, allow_skips) or (read_only and v.default_fault is not None) for v in validations]
     labels = [brief(v.winner.study.shape, lookup.schema(v.winner.study.kernel)) for v in validations]
     if as_json:
         print_json({"run": None if read_only else run.id, "results": run.results})
@@ -78,11 +80,14 @@ def command(
         print_table(["kernel", "shape", "verdict", "evidence"], rows)
         print_line("\n" + ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
     if report:
-        write_report(
-            report, [_report_case(v, fails, read_only) for v, fails in zip(validations, failed, strict=True)]
-        )
+        cases = [_report_case(v, fails, read_only) for v, fails in zip(validations, failed, strict=True)]
+        write_report(report, [*cases, *map(_nothing_passed_case, all_wrong)])
+    for failure in all_wrong:
+        notice(f"Nothing passed for {failure.study.kernel} {failure.study.shape}: {failure}")
     if read_only:
         notice("Nothing was stored or withdrawn (--read-only).")
+        if any(validation.default_fault for validation in validations):
+            notice("Calls run a faulty default until `validate` has stored that the winners still pass.")
     if counts[Verdict.SKIPPED] == len(validations):
         nothing = (
             f"No winner{f' of {name}' if name else ''} is stored in {locate(db).name}: run `tiletune tune`."
@@ -91,7 +96,7 @@ def command(
         raise typer.Exit(1)
     if any(_fails(v, allow_skips) for v in validations if v.verdict is Verdict.SKIPPED):
         notice("A winner that could not be run is a failure. If that is meant, give --allow-skips.")
-    if any(failed):
+    if any(failed) or all_wrong:
         raise typer.Exit(1)
 
 
@@ -127,6 +132,12 @@ def _evidence(validation: Validation, read_only: bool) -> str:
     if validation.verdict is Verdict.BROKEN:
         return f"{validation.detail}; nothing {'would be' if read_only else 'is'} served in its place"
     return validation.detail
+
+
+def _nothing_passed_case(failure: Failure) -> ReportCase:
+    study = failure.study
+    name = f"{study.shape} on {study.device.name}"
+    return ReportCase(study.kernel, name, "failure", f"nothing passed: {failure}")
 
 
 def _report_case(validation: Validation, failed: bool, read_only: bool) -> ReportCase:

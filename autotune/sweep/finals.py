@@ -21,7 +21,7 @@ def hold_finals(
     """Checks the fastest again on a second seed, and times them beside the incumbent and the baselines.
 
     Each of `rivals`, the default among them, is timed as the baseline of its name. It can win if the search
-    had it too.
+    had it too. A fault is stored either way, so that no call falls back on it.
     """
     ranked = sorted((t for t in latest.values() if t.ok), key=lambda trial: trial.latency_us or 0.0)
     if not ranked:
@@ -38,7 +38,8 @@ def hold_finals(
             entrants = list(dict.fromkeys(finalists + standing))
             trials, race = session.race(inputs, session.check(inputs, entrants, Phase.FINAL))
             ours = _checked_elsewhere(session, inputs, [t for t in trials if t.config in finalists])
-            session.record(ours)
+            faults = [t for t in trials if t.config not in finalists and evidence.is_fault(t)]
+            session.record([*ours, *faults])
             passed = {trial.config for trial in ours if trial.ok}
             if passed:
                 timed = {name: race.configs[c] for name, c in rivals.items() if c in race.configs}
@@ -46,7 +47,7 @@ def hold_finals(
             # The incumbent or a rival may pass where the leaders fail, and yet be slower than the next.
             if passed & leaders:
                 return
-            failed |= set(finalists) - passed
+            failed |= {*finalists, *(trial.config for trial in faults)} - passed
             ranked = [trial for trial in ranked if trial.config not in failed]
 
 

@@ -9,7 +9,7 @@ from tiletune.autotune.lookup.targets import stored_target
 from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.values.catalog import installed_targets
 from tiletune.autotune.values.errors import InputError, KernelError, StoreError, TiletuneError
-from tiletune.autotune.values.evidence import ShapeEvidence
+from tiletune.autotune.values.evidence import Failure, ShapeEvidence, is_fault
 from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.records import Device, Winner
 from tiletune.autotune.values.schema import Schema
@@ -35,6 +35,26 @@ def excuse_for(winner: Winner, pool: WorkerPool) -> str | None:
     if winner.trial.check != "reference":
         return "a kernel under triton_autotune runs only in its own program"
     return None
+
+
+def is_set_aside(winner: Winner, kernel: LoadedKernel) -> bool:
+    """Whether calls run the default in its place, until a validation has stored that it still passes."""
+    return winner.study.version != kernel.version and not kernel.schema.nearest
+
+
+def shapes_where_nothing_passed(
+    lookup: WinnerLookup, pool: WorkerPool, load: Load, kernel: str | None = None
+) -> list[Failure]:
+    """A fault of today's code for each. They have never had a winner to check, and a call there raises."""
+    found = []
+    for evidence in lookup.evidence(kernel):
+        if evidence.winners or evidence.withdrawn or evidence.device not in pool.devices:
+            continue
+        faults = [failure for failure in evidence.failures if is_fault(failure.trial)]
+        today = _if_loadable(load, evidence.kernel) if faults else None
+        if today and all(each.study.version != today.version for each in evidence.passes):
+            found += [fault for fault in faults if fault.study.version == today.version][:1]
+    return found
 
 
 def winners_to_check(

@@ -9,9 +9,10 @@ from typing import Any
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.progress import Observer, Report, for_each
 from tiletune.autotune.sweep.session import ShapeRequest, ShapeSession
-from tiletune.autotune.sweep.subjects import Load, excuse_for
+from tiletune.autotune.sweep.subjects import Load, excuse_for, is_set_aside
 from tiletune.autotune.sweep.tune import Options, Sweep
 from tiletune.autotune.values.errors import InputError, KernelError, StoreError, TiletuneError
+from tiletune.autotune.values.evidence import is_fault
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Phase, Status, Study, Trial, Validation, Verdict, Winner
 from tiletune.autotune.values.setups import Setup
@@ -49,6 +50,8 @@ def validate(
             return skipped(f"the kernel's fields have changed: {error}", file=kernel.file, excused=is_history)
         with ShapeSession.open(store, pool, study.device, request, run) as session:
             validation = _validate(session, winner)
+            if is_set_aside(winner, kernel) and validation.verdict is not Verdict.BROKEN:
+                validation = _with_default_fault(session, validation)
             if retune and validation.verdict in (Verdict.SLOWER, Verdict.BROKEN):
                 validation = _retuned(sweep, session, report, validation)
         return dataclasses.replace(validation, file=kernel.file)
@@ -64,6 +67,16 @@ def validate(
         return validation
 
     return for_each(pool, winners, work, observer)
+
+
+def _with_default_fault(session: ShapeSession, validation: Validation) -> Validation:
+    failures, default = session.store.shape_evidence(session.study).failures, session.complete(Config())
+    for failure in failures:
+        is_default = (failure.study.version, failure.trial.config) == (session.study.version, default)
+        if is_default and is_fault(failure.trial):
+            detail = f"{validation.detail}; the default, {default}, is {failure.trial.status}"
+            return dataclasses.replace(validation, detail=detail, default_fault=failure.trial)
+    return validation
 
 
 def _retuned(sweep: Sweep, session: ShapeSession, report: Report, validation: Validation) -> Validation:
@@ -131,7 +144,7 @@ def _run_again(
         (second, *_), second_race = session.race(inputs, checked)
         if not second.ok or abs(change(before, second) - 1) < abs(change(before, trial) - 1):
             trial, race = second, second_race
-    session.record([trial])
+    session.record([trial, *filter(is_fault, checked[1:])])
     if trial.ok:
         # A winner that is the default must not seem to gain or lose against an older timing of itself.
         own = {"default": race.configs[default]} if default in race.configs else {}

@@ -145,7 +145,8 @@ class Validation:
 
     `trial` is what was seen now, in `study`; both are None where it was skipped. `ratio` is the latency
     now over the latency when tuned. `replacement` is what is served in the winner's place. `file` holds the
-    kernel that was checked. A skip is `excused` where no edit could have made it run here.
+    kernel that was checked. A skip is `excused` where no edit could have made it run here. `default_fault`
+    is the failure of a default that calls ran in the winner's place until this verdict.
     """
 
     winner: Winner
@@ -157,3 +158,4 @@ class Validation:
     replacement: Config | None = None
     file: str | None = None
     excused: bool = False
+    default_fault: Trial | None = None

@@ -39,6 +39,7 @@ def check(kernel: Any, /, *, configs: Iterable[Mapping[str, Any]] | None = None,
                 chosen, required = _chosen(pool, worker, loaded, parsed, configs)
                 inputs = InputsKey(loaded.schema.target, parsed, seed=0)
                 trials = pool.check(worker, inputs, chosen, pool.timeout_s)
+                trials = [pool.check_elsewhere(worker, inputs, trial, pool.timeout_s) for trial in trials]
             subject = f"{loaded.schema.name} {parsed} on {device.name}"
             failed = [trial for trial in trials if not trial.ok]
             if any(trial.status is not Status.UNFIT or trial.config in required for trial in failed):

@@ -94,6 +94,33 @@ def test_where_everything_broke_nothing_is_served_and_the_next_validation_fails_
     assert desk.json("best", "scale", shape)["config"] == winner
 
 
+def test_a_shape_where_nothing_ever_passed_fails_until_the_kernel_is_edited(desk, shape):
+    break_blocks(desk, "n == 77")
+    desk.run("tune", desk.scale, shape)
+    desk.run("tune", desk.scale, "n=77", status=1)
+    report = desk.folder / "report.xml"
+    assert "Nothing passed for scale n=77" in desk.run("validate", "--junit", report, status=1).stderr
+    assert len(ElementTree.parse(report).findall(".//failure")) == 1
+    desk.edit("n == 77", "n == 0")
+    desk.run("validate")
+
+
+def test_a_default_that_was_timed_only_as_a_baseline_is_stored_where_it_is_wrong(desk, shape):
+    break_blocks(desk, "BLOCK == 512")
+    desk.run("tune", desk.scale, shape, "--set", "block=2048")
+    assert [t["config"]["block"] for t in desk.trials("scale") if t["status"] == "wrong"] == [512]
+
+
+def test_a_default_that_an_edit_broke_is_stored_and_fails_a_validation_that_stores_nothing(desk, shape):
+    desk.edit('nearest=["n"],', "")
+    desk.run("tune", desk.scale, shape, "--set", "block=2048")
+    break_blocks(desk, "BLOCK == 512")
+    assert "the default, block=512" in desk.result("validate", "--read-only", status=1)["detail"]
+    assert desk.result("validate")["config"]["block"] == 2048
+    assert [t["config"]["block"] for t in desk.trials("scale") if t["status"] == "wrong"] == [512]
+    desk.run("validate", "--read-only")
+
+
 def test_a_benchmark_that_finds_the_winner_broken_says_so_and_replaces_it(desk, shape, winner):
     break_blocks(desk, f"BLOCK == {winner['block']}")
     printed = desk.run("bench", "--json", status=1)
