@@ -6,6 +6,7 @@ from typing import Any
 
 from tiletune.autotune.suites.experts import ExpertLayer, expert_layer
 from tiletune.autotune.suites.model_config import ModelConfig
+from tiletune.autotune.values.catalog import builtin_schemas
 from tiletune.autotune.values.fields import Field
 
 
@@ -95,18 +96,22 @@ class Family:
     sparse_layers: Callable[[ModelConfig], int] | None = None  # where some layers may be dense
     expert_layout: str = "nt"
     expert_bias: bool = False
+    expert_gate: str | None = None  # an activation that the family's code has in place of the file's
 
     def experts(self, config: ModelConfig) -> ExpertLayer | None:
         if self.expert_width is None or (self.sparse_layers and not self.sparse_layers(config)):
             return None
         config.size(self.expert_width)  # no other width may stand in for it
-        return replace(expert_layer(config, gated=True), bias=self.expert_bias)
+        layer = expert_layer(config, gated=True)
+        return replace(layer, bias=self.expert_bias, activation=self.expert_gate or layer.activation)
 
 
 # By `model_type`.
 FAMILIES = {
     "deepseek_v3": Family(deepseek_v3, "moe_intermediate_size", _deepseek_sparse_layers),
-    "gpt_oss": Family(gpt_oss, "intermediate_size", expert_layout="nn", expert_bias=True),
+    "gpt_oss": Family(
+        gpt_oss, "intermediate_size", expert_layout="nn", expert_bias=True, expert_gate="clamped_swiglu"
+    ),
     "kimi_k2": Family(deepseek_v3, "moe_intermediate_size", _deepseek_sparse_layers),
     "llama": Family(llama),
     "mixtral": Family(mixtral, "intermediate_size"),
@@ -117,11 +122,22 @@ FAMILIES = {
 
 
 def expert_operations(layer: ExpertLayer, layout: str) -> Operations:
-    """`--ep` divides the groups but not the rows: a call has a row for each choice of each of its tokens."""
+    """`--ep` divides the groups but not the rows: a call has a row for each choice of each of its tokens.
+
+    The layer as a whole follows its GEMMs, unless its activation is one that only the model's own code can apply.
+    """
     sides = {"experts_up": (layer.up_width, layer.hidden), "experts_down": (layer.hidden, layer.width)}
     for name, (n, k) in sides.items():
         fields = {"groups": layer.experts, "n": n, "k": k, "layout": layout, "bias": layer.bias}
         yield Operation(name, "grouped_gemm", fields, per_token=layer.top_k)
+    activations = next(f.choices for f in builtin_schemas()["experts"].fields if f.name == "activation")
+    if layer.activation in activations:
+        whole = {
+            name: getattr(layer, name)
+            for name in ("experts", "top_k", "hidden", "width", "activation", "gated")
+        }
+        whole |= {"interleaved": layer.activation == "clamped_swiglu", "layout": layout, "bias": layer.bias}
+        yield Operation("experts", "experts", whole, count_field="tokens")
 
 
 def _linear(name: str, n: int, k: int, bias: bool = False, **more: Any) -> Operation:

@@ -41,6 +41,29 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def gated(
+    gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr
+) -> tl.tensor:
+    """activation(gate) · up. Only gpt-oss's `clamped_swiglu` reads ALPHA and LIMIT."""
+    if ACTIVATION == "clamped_swiglu":
+        gate = tl.minimum(gate, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        result = gate * _sigmoid(gate, ALPHA) * (up + 1.0)
+    elif ACTIVATION == "silu":
+        result = gate * _sigmoid(gate, 1.0) * up
+    else:
+        result = activate(gate, ACTIVATION) * up
+    return result
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tensor:
+    """The root's square needs none of the range checks that a division brings."""
+    root = tl.rsqrt(1.0 + tl.exp2(x * (-1.4426950408889634 * SLOPE)))
+    return root * root
+
+
+@triton.jit
 def epilogue(
     acc: tl.tensor,
     alpha: tl.tensor,

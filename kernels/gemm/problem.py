@@ -8,8 +8,21 @@ from torch import Tensor
 from tiletune.kernels.epilogue.arguments import Factor, output_dtype
 
 
+class Gate(NamedTuple):
+    """activation(gate) · up. The gates are the first half of the columns, or the even ones."""
+
+    activation: str
+    interleaved: bool
+    alpha: float
+    limit: float
+
+
 class Problem(NamedTuple):
-    """One grouped GEMM or, with no `offs`, a dense one. `tf32=None` follows torch's setting."""
+    """One grouped GEMM or, with no `offs`, a dense one. `tf32=None` follows torch's setting.
+
+    Only the expert layer asks for the rest. Row r of A is `a[rows[r]]`. A `gate` halves N, and leaves the
+    epilogue only its bias. A `chained` launch starts while the one before is ending. Those two need tiles.
+    """
 
     a: Tensor
     b: Tensor
@@ -22,14 +35,22 @@ class Problem(NamedTuple):
     out_dtype: torch.dtype | None = None
     out: Tensor | None = None
     tf32: bool | None = None
+    rows: Tensor | None = None
+    gate: Gate | None = None
+    chained: bool = False
 
     @property
     def m(self) -> int:
-        return self.a.shape[0]
+        return (self.a if self.rows is None else self.rows).shape[0]
 
     @property
     def n(self) -> int:
-        return self.b.shape[-1]
+        return self.b.shape[-1] // self.per_output
+
+    @property
+    def per_output(self) -> int:
+        """Columns of B for each of the output."""
+        return 1 if self.gate is None else 2
 
     @property
     def k(self) -> int:

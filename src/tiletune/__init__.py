@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tiletune.client import Client as Client
     from tiletune.kernels.divmod.api import fast_divmod as fast_divmod
     from tiletune.kernels.epilogue.api import linear_combination as linear_combination
+    from tiletune.kernels.experts.api import experts as experts
     from tiletune.kernels.gemm.api import gemm as gemm
     from tiletune.kernels.gemm.api import grouped_gemm as grouped_gemm
     from tiletune.kernels.gemm.api import grouped_gemm_list as grouped_gemm_list
@@ -32,6 +33,7 @@ _HOMES = {
     "Keywords": "autotune.declare.tunable",
     "Prepared": "autotune.declare.baselines",
     "TiletuneError": "autotune.values.errors",
+    "experts": "kernels.experts.api",
     "explain": "autotune.declare.tunable",
     "fast_divmod": "kernels.divmod.api",
     "fill_random_": "kernels.random.api",

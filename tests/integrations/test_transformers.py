@@ -144,25 +144,25 @@ def test_a_gradient_raises_rather_than_vanishes(device, name):
     (dict(experts.named_parameters()) | {"hidden_states": tokens, "top_k_weights": weights})[
         name
     ].requires_grad_()
-    with torch.enable_grad(), pytest.raises(tiletune.InputError, match=f"{name} requires a gradient"):
+    with torch.enable_grad(), pytest.raises(tiletune.InputError, match="requires a gradient"):
         experts(tokens, ids, weights)
 
 
 def test_routing_of_the_wrong_shape_is_refused(device):
     experts, (tokens, ids, weights) = random_layer("mixtral", device)
-    with pytest.raises(tiletune.InputError, match="top_k_index"):
+    with pytest.raises(tiletune.InputError, match=r"^ids has shape"):
         experts(tokens[:2], ids, weights)
 
 
 @pytest.mark.parametrize("family", EXPERT_FAMILIES)
 def test_the_shapes_looked_up_are_those_of_the_models_suite(device, tmp_path, monkeypatch, family):
-    model, schema, asked = random_model(family, device, torch.bfloat16), builtin_schemas()["grouped_gemm"], []
+    model, schema, asked = random_model(family, device, torch.bfloat16), builtin_schemas()["experts"], []
 
     def noting(*args, **kwargs):
-        asked.append(schema.parse(tiletune.explain(tiletune.grouped_gemm, *args, **kwargs).shape))
-        return tiletune.grouped_gemm(*args, **kwargs)
+        asked.append(schema.parse(tiletune.explain(tiletune.experts, *args, **kwargs).shape))
+        return tiletune.experts(*args, **kwargs)
 
-    monkeypatch.setattr(back_end, "grouped_gemm", noting)
+    monkeypatch.setattr(back_end, "experts", noting)
     model(torch.randint(100, (1, TOKENS), device=device))
     model.config.save_pretrained(tmp_path)
     assert asked == [e.shape(schema) for e in model_suite(tmp_path, [TOKENS]) if e.kernel == schema.name]
@@ -203,9 +203,7 @@ def test_a_captured_layer_follows_new_routing(device, count):
     assert torch.equal(out, experts(tokens, ids, weights))
 
 
-@pytest.mark.parametrize(
-    ("place", "name"), list(enumerate(["hidden_states", "top_k_index", "top_k_weights"]))
-)
+@pytest.mark.parametrize(("place", "name"), list(enumerate(["x", "ids", "weights"])))
 @pytest.mark.filterwarnings("ignore")
 def test_the_result_of_a_collective_is_read_and_other_unusual_tensors_are_refused(device, place, name):
     experts, plain = random_layer("qwen3_moe", device)
@@ -226,5 +224,5 @@ def test_the_result_of_a_collective_is_read_and_other_unusual_tensors_are_refuse
 def test_a_weight_that_is_not_in_its_memory_is_refused(device, name, kind):
     experts, arguments = random_layer("qwen3_moe", device)
     experts._parameters[name] = REFUSED[kind](experts._parameters[name].data)
-    with pytest.raises(tiletune.InputError, match=r"^the experts' weight "):
+    with pytest.raises(tiletune.InputError, match=f"^{name.removesuffix('_proj')} "):
         back_end.experts_forward(experts, *arguments)

@@ -25,6 +25,8 @@ def compute_tile(product: Product, output: Output, tile: Tile, split: Slice, V: 
 @triton.jit
 def multiply(product: Product, tile: Tile, steps: Steps, V: Variant) -> tl.tensor:
     rows, columns = tile.row + tl.arange(0, V.block_m), tile.column + tl.arange(0, V.block_n)
+    if V.gathers:
+        rows = tl.load(product.a.row_index + rows, mask=rows < tile.end, other=-1)
     acc = tl.zeros((V.block_n, V.block_m) if V.swap else (V.block_m, V.block_n), tl.float32)
     for step in range(steps.first, steps.end):
         at = step * V.block_k

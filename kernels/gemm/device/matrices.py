@@ -14,6 +14,12 @@ def multiple(x: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def on_16_bytes(pointer: tl.tensor) -> tl.tensor:
+    """A hint needs an operation to stand on, and one that the compiler cannot fold away."""
+    return tl.multiple_of((pointer.to(tl.int64) & -16).to(pointer.dtype), 16)
+
+
+@triton.jit
 def matrix(
     pointer: tl.tensor, stride_0: tl.tensor, stride_1: tl.tensor, UNIT: tl.constexpr, ALIGN: tl.constexpr
 ) -> Matrix:

@@ -1,7 +1,8 @@
 """The portable kernel for grouped and dense GEMMs.
 
 out[rows of g] = epilogue(a[rows of g] @ b[g]). A dense GEMM is one group, and has no `offs`. An operand
-is read through its TMA descriptor where it has one. `partials` and `counters` are scratch for split-K.
+is read through its TMA descriptor where it has one. `row_index` gathers the rows of A.
+`partials` and `counters` are scratch for split-K.
 `row_tiles` is the most that any offsets can make; the grid covers that, or is persistent.
 The first `idle` programs of a tiled grid get no tile. A persistent grid splits only the tiles of its last,
 part-filled wave.
@@ -10,6 +11,7 @@ part-filled wave.
 import triton
 import triton.language as tl
 
+from tiletune.kernels.common.chaining import let_next_start, wait_for_previous
 from tiletune.kernels.gemm.device.loop import compute_tile
 from tiletune.kernels.gemm.device.matrices import matrix, weights_of
 from tiletune.kernels.gemm.device.prefetch import Prefetch, prefetch_descriptor, prefetch_start
@@ -46,6 +48,7 @@ def grouped_kernel(
     alpha: tl.tensor,
     beta: tl.tensor,
     offs: tl.tensor,
+    row_index: tl.tensor,
     partials: tl.tensor,
     counters: tl.tensor,
     m: tl.tensor,
@@ -82,6 +85,8 @@ def grouped_kernel(
         Factor(alpha, alpha_0),
         Factor(beta, beta_0),
     )
+    wait_for_previous(V.chained)
+    let_next_start(V.chained)
     table = None
     if V.groups > 0:
         last = tl.load(offs + (groups - 1) * offs_0)  # first, to set the offsets on their way
@@ -95,8 +100,8 @@ def grouped_kernel(
         table = read_groups(offs, offs_0, tl.arange(0, V.lanes), groups, m, V)
         row_tiles, offsets_fall = count_row_tiles(table)
         last = tl.where(offsets_fall, -1, last)
-    column_tiles = tl.cdiv(n, V.block_n)
-    left, weights = Operand(matrix(a, a_0, a_1, V.a_unit, V.a_align), a_tma), Matrix(b, b_1, b_2)
+    column_tiles = tl.cdiv(n, V.block_n // V.per_output)
+    left, weights = Operand(matrix(a, a_0, a_1, V.a_unit, V.a_align), a_tma, row_index), Matrix(b, b_1, b_2)
 
     # Whole waves of whole tiles come first, where the kernel is persistent. Only what is left is split.
     done, parts = 0, split_k if V.pieces > 0 else 1

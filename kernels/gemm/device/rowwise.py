@@ -33,6 +33,7 @@ def rowwise_kernel(
     alpha: tl.tensor,
     beta: tl.tensor,
     offs: tl.tensor,
+    row_index: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
@@ -68,9 +69,10 @@ def rowwise_kernel(
     if group < groups:
         left = Operand(matrix(a, a_0, a_1, V.a_unit, V.a_align), None)
         right = Operand(weights_of(group, Matrix(b, b_1, b_2), b_0, V), None)
-        finish(
-            _multiply(Product(left, right, n, k), rows, columns, V), output, Tile(group, row, column, m), V
+        acc = _multiply(
+            Product(left, right, n, k), tl.load(row_index + rows) if V.gathers else rows, columns, V
         )
+        finish(acc, output, Tile(group, row, column, m), V)
     else:
         value = no_group(group > groups, out.dtype.element_ty)
         tl.store(block_of(output.matrix, rows, columns), value, mask=within(rows, columns, m, n, V))

@@ -116,4 +116,4 @@ def locate(
     if table is not None and V.schedule != "specialised":
         height = divide(end - start - 1, row_tiles)[0] + 1
         end = tl.minimum(end, start + (down + 1) * height)
-    return Tile(group, start + down * height, across * V.block_n, end)
+    return Tile(group, start + down * height, across * (V.block_n // V.per_output), end)

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from tiletune.kernels.common.numerics import narrow, widen
+from tiletune.kernels.common.numerics import narrow
 from tiletune.kernels.epilogue.device import epilogue, read_factor
+from tiletune.kernels.gemm.device.gate import gate_halves, gate_pairs, halves, read_bias
 from tiletune.kernels.gemm.device.matrices import block_of, multiple
 from tiletune.kernels.gemm.device.types import Matrix, Output, Tile, Variant
 
@@ -12,12 +13,14 @@ from tiletune.kernels.gemm.device.types import Matrix, Output, Tile, Variant
 @triton.jit
 def finish(acc: tl.tensor, output: Output, tile: Tile, V: Variant) -> None:
     rows = tile.row + tl.arange(0, acc.shape[0])
-    if acc.numel > 16384:
+    if V.per_output == 2:
+        _store_gated(acc, output, tile, rows, V)
+    elif acc.numel > 16384:
         # A store goes through shared memory. By halves, it fits beside a full pipeline.
-        halves = acc.reshape(acc.shape[0], 2, V.block_n // 2).permute(0, 2, 1).split()
+        parts = halves(acc)
         for i in tl.static_range(2):
             columns = tile.column + i * (V.block_n // 2) + tl.arange(0, V.block_n // 2)
-            _store(halves[i], output, tile, rows, columns, V)
+            _store(parts[i], output, tile, rows, columns, V)
     else:
         _store(acc, output, tile, rows, tile.column + tl.arange(0, V.block_n), V)
 
@@ -27,6 +30,19 @@ def _store(
     acc: tl.tensor, output: Output, tile: Tile, rows: tl.tensor, columns: tl.tensor, V: Variant
 ) -> None:
     values = apply_epilogue(acc, output, tile, rows, columns, V)
+    tl.store(
+        block_of(output.matrix, rows, columns), values, mask=within(rows, columns, tile.end, output.n, V)
+    )
+
+
+@triton.jit
+def _store_gated(acc: tl.tensor, output: Output, tile: Tile, rows: tl.tensor, V: Variant) -> None:
+    columns = tile.column + tl.arange(0, V.block_n // 2)
+    if V.in_pairs:
+        values = gate_pairs(acc, output, tile, 2 * tile.column + tl.arange(0, V.block_n), V)
+    else:
+        gate, up = halves(acc)
+        values = gate_halves(gate, up, output, tile, columns, V)
     tl.store(
         block_of(output.matrix, rows, columns), values, mask=within(rows, columns, tile.end, output.n, V)
     )
@@ -48,16 +64,12 @@ def apply_epilogue(
         read_factor(output.beta.given, tile.group * output.beta.stride, V.beta_in_memory),
         block_of(output.source, rows, columns) if V.has_source else None,
         within(rows, columns, tile.end, output.n, V),
-        _read_bias(output.bias, tile.group, columns, multiple(output.n, V.out_align)) if V.has_bias else None,
+        read_bias(output.bias, tile.group, columns, columns < multiple(output.n, V.out_align))
+        if V.has_bias
+        else None,
         V.activation,
     )
     return narrow(values, output.matrix.pointer.dtype.element_ty)
-
-
-@triton.jit
-def _read_bias(bias: Matrix, group: tl.tensor, columns: tl.tensor, n: tl.tensor) -> tl.tensor:
-    pointers = bias.pointer + group.to(tl.int64) * bias.row_stride + columns.to(tl.int64) * bias.column_stride
-    return widen(tl.load(pointers, mask=columns < n, other=0.0))[None, :]
 
 
 @triton.jit

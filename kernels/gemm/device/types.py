@@ -41,6 +41,13 @@ class Variant(NamedTuple):
     has_bias: bool
     alpha_in_memory: bool
     beta_in_memory: bool
+    chained: bool = False  # to the launch before it
+    gathers: bool = False  # A's rows, by an index
+    per_output: int = 1  # columns of B for each of the output: 2 under a gate, which the rest describe
+    interleaved: bool = False
+    in_pairs: bool = False
+    gate_alpha: float = 0.0
+    gate_limit: float = 0.0
 
 
 class Matrix(NamedTuple):
@@ -54,6 +61,7 @@ class Operand(NamedTuple):
 
     matrix: Matrix
     tma: tl.tensor_descriptor
+    row_index: tl.tensor = None  # where A is gathered: its row for each of the output's
 
 
 class Product(NamedTuple):

@@ -16,7 +16,7 @@ from tiletune.kernels.gemm.tunable import GEMM, GROUPED_GEMM, GROUPED_GEMM_LIST
 _launchers: Memo[Launcher] = Memo()
 
 
-def _facts(x: Any) -> Any:
+def facts_of(x: Any) -> Any:
     """All that the checks, the look-up and the launch read from an argument, overlaps aside.
 
     No tensor subclass that wraps another comes this way: `needs_operator` has seen to that.
@@ -30,20 +30,21 @@ def _facts(x: Any) -> Any:
 
 
 def _key(problem: Problem, grouped: bool, config: Mapping[str, Any] | None) -> tuple[Any, ...]:
-    a, b, offs, bias, source, alpha, beta, activation, out_dtype, out, _ = problem  # quicker than by name
+    a, b, offs, bias, source, alpha, beta, activation, out_dtype, out, _, rows, *_ = problem  # quickest
     return (
-        _facts(a),
-        _facts(b),
-        offs is None or _facts(offs),
-        bias is None or _facts(bias),
-        source is None or _facts(source),
-        out is None or _facts(out),
-        type(alpha) is float or _facts(alpha),
-        beta == 0 if type(beta) is float else (_facts(beta), isinstance(beta, Tensor) or beta == 0),
+        facts_of(a),
+        facts_of(b),
+        offs is None or facts_of(offs),
+        bias is None or facts_of(bias),
+        source is None or facts_of(source),
+        out is None or facts_of(out),
+        type(alpha) is float or facts_of(alpha),
+        beta == 0 if type(beta) is float else (facts_of(beta), isinstance(beta, Tensor) or beta == 0),
         activation,
         out_dtype,
         a.dtype is torch.float32 and problem.uses_tf32,
         grouped,
+        rows is None or facts_of(rows),
         torch.is_grad_enabled(),
         config is None or tuple(config.items()),
     )

@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tiletune.autotune.declare.runtime import describe
 from tiletune.autotune.values.records import Device
 from tiletune.kernels.gemm.launch.strides import rows_are_aligned, unit_dimension
-from tiletune.kernels.gemm.problem import Problem
+from tiletune.kernels.gemm.problem import Gate, Problem
 
 _MOST_STRIDE_BYTES = 1 << 34
 _MOST_SIDE = 1 << 30  # of a ragged descriptor
@@ -27,12 +27,17 @@ def can_describe(tensor: torch.Tensor, unit: int) -> bool:
 
 
 def describable(problem: Problem) -> tuple[bool, bool]:
-    """For A and for B. A block must start on 16 bytes, which a group of a transposed A need not."""
+    """For A and for B. A block must start on 16 bytes, which a group of a transposed A need not.
+
+    Nor can it gather rows, or join two runs of adjacent columns, as those of gates and their ups are.
+    """
     if not has_tma(describe(problem.a.device)):
         return False, False
     a, b = problem.a, problem.weights
     a_unit, b_unit = unit_dimension([a], 1), unit_dimension([b], 0)
-    return can_describe(a, a_unit) and (a_unit == 1 or problem.offs is None), can_describe(b, b_unit)
+    a_fits = problem.rows is None and can_describe(a, a_unit) and (a_unit == 1 or problem.offs is None)
+    in_two_runs = problem.gate is not None and not problem.gate.interleaved and b_unit == 1
+    return a_fits, can_describe(b, b_unit) and not in_two_runs
 
 
 @dataclass(frozen=True)
@@ -43,11 +48,19 @@ class Blocks:
     width: int
     unit: int
     for_gluon: bool = False
+    gate: Gate | None = None  # whose columns come as two halves of a block, where they are not the unit
 
     def describe(self, tensor: torch.Tensor) -> Any:
         """That of a row-major matrix is ragged: a block can end at any row, such as its group's last."""
         sides = [self.height, self.width]
         view, box = (tensor, sides) if self.unit == 1 else (tensor.mT, sides[::-1])
+        if self.gate is not None and self.unit == 0:
+            view = (
+                view.unflatten(1, (-1, 2)).transpose(1, 2)
+                if self.gate.interleaved
+                else view.unflatten(1, (2, -1))
+            )
+            box = [2, self.width // 2, self.height]
         is_ragged = tensor.ndim == 2 and self.unit == 1
         make = create_ragged_descriptor if is_ragged else TensorDescriptor.from_tensor
         plain = make(view, [1] * (tensor.ndim - 2) + box)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tiletune.autotune.declare.runtime import describe
+from tiletune.kernels.common.chaining import chain_options
 from tiletune.kernels.common.launching import multiprocessors, triton_is_tested
 from tiletune.kernels.gemm.device.portable import grouped_kernel
 from tiletune.kernels.gemm.device.prefetch import LINE_BYTES, Prefetch
@@ -27,6 +28,8 @@ def supports(problem: Problem, knobs: Knobs) -> bool:
 def plan(problem: Problem, knobs: Knobs) -> Plan:
     variant, counts = variants.variant_of(problem, knobs), variants.count_tiles(problem, knobs)
     a_fits, b_fits = describable(problem) if knobs.tma else (False, False)
+    if knobs.swap and problem.gate is not None and not variant.in_pairs:
+        b_fits = False  # Triton would join the two halves in registers, and keep fewer stages
     has_room = multiprocessors(problem.a.device) - counts.programs >= _IDLE_PROGRAMS
     idle = _IDLE_PROGRAMS if problem.offs is not None and knobs.schedule == "tiled" and has_room else 0
     programs = counts.programs + idle
@@ -35,7 +38,9 @@ def plan(problem: Problem, knobs: Knobs) -> Plan:
         **variants.operand_arguments(problem),
         **variants.scratch_arguments(knobs, programs, min(counts.tiles, programs) if variant.pieces else 0),
         "a_tma": Descriptor("a", Blocks(knobs.block_m, knobs.block_k, variant.a_unit)) if a_fits else None,
-        "b_tma": Descriptor("b", Blocks(knobs.block_k, knobs.block_n, variant.b_unit)) if b_fits else None,
+        "b_tma": Descriptor("b", Blocks(knobs.block_k, knobs.block_n, variant.b_unit, gate=problem.gate))
+        if b_fits
+        else None,
         "row_tiles": counts.row_tiles,
         "band": knobs.band,
         "split_k": knobs.split_k,
@@ -45,7 +50,7 @@ def plan(problem: Problem, knobs: Knobs) -> Plan:
     }
     arguments["PREFETCH"] = variants.at_compile_time(_prefetch(problem, arguments))
     options = {"num_warps": knobs.num_warps, "num_stages": knobs.num_stages}
-    return Plan(grouped_kernel, (programs, 1, 1), arguments, options)
+    return Plan(grouped_kernel, (programs, 1, 1), arguments, options | chain_options(problem.chained))
 
 
 def _prefetched_k(problem: Problem) -> int:
@@ -54,7 +59,8 @@ def _prefetched_k(problem: Problem) -> int:
     dense = all(t.is_contiguous() or t.mT.is_contiguous() for t in (problem.a, problem.b))
     # With fewer rows than groups, most of B goes unused. Short rows would ask for one line repeatedly.
     pays = problem.m >= problem.groups and problem.k * size >= LINE_BYTES.value
-    if problem.offs is None or not (pays and dense and has_tma(device)) or device.simulated:
+    plain = problem.offs is not None and problem.rows is None and problem.gate is None
+    if not (plain and pays and dense and has_tma(device)) or device.simulated:
         return 0
     lines = _MOST_PREFETCHED_BYTES // LINE_BYTES.value // (problem.m + problem.groups * problem.n)
     return min(problem.k, lines * LINE_BYTES.value // size)

@@ -1,12 +1,14 @@
 """Plans for the warp-specialised kernel."""
 
+import torch
 import triton
 
 from tiletune.autotune.declare.runtime import describe
+from tiletune.kernels.common.chaining import chain_options
 from tiletune.kernels.common.launching import triton_is_tested
 from tiletune.kernels.gemm.launch import variants
 from tiletune.kernels.gemm.launch.descriptors import Blocks, can_describe, describable
-from tiletune.kernels.gemm.launch.plan import Descriptor, Plan
+from tiletune.kernels.gemm.launch.plan import Descriptor, Plan, Pointer
 from tiletune.kernels.gemm.problem import Problem
 from tiletune.kernels.gemm.schedules import Knobs
 
@@ -15,18 +17,24 @@ _STAGING_BYTES = 8192  # four such buffers fit beside four stages of a 128Ã—256Ã
 
 
 def supports(problem: Problem, knobs: Knobs) -> bool:
-    out = problem.output()
+    out, (a_fits, b_fits) = problem.output(), describable(problem)
     return (
         triton_is_tested()  # Gluon is experimental, and changes with each release
         and describe(problem.a.device).arch == "sm_90"
         and problem.a.itemsize == 2
         and problem.a.stride(1) == 1
-        and all(describable(problem))
+        and (a_fits if problem.rows is None else _can_gather(problem.a))
+        and b_fits
         and can_describe(out, 1)
         and problem.n * out.itemsize % 16 == 0  # a TMA store writes whole runs of 16 bytes
         and problem.groups <= _MOST_GROUPS
-        and problem.m * triton.cdiv(problem.n, 64) < 1 << 30  # tiles are counted in 32 bits
+        and problem.m * triton.cdiv(problem.b.shape[-1], 64) < 1 << 30  # tiles are counted in 32 bits
     )
+
+
+def _can_gather(a: torch.Tensor) -> bool:
+    """The gatherer copies 16 bytes at a time, and counts them in 32 bits."""
+    return can_describe(a, 1) and a.shape[1] % 8 == 0 and a.shape[0] * a.stride(0) < 1 << 34
 
 
 def plan(problem: Problem, knobs: Knobs) -> Plan:
@@ -34,16 +42,28 @@ def plan(problem: Problem, knobs: Knobs) -> Plan:
 
     variant, counts = variants.variant_of(problem, knobs), variants.count_tiles(problem, knobs)
     half = knobs.block_m // 2
-    width = min(_STAGING_BYTES // (half * problem.result_dtype.itemsize), knobs.block_n // 2)
+    width = min(
+        _STAGING_BYTES // (half * problem.result_dtype.itemsize), knobs.block_n // problem.per_output // 2
+    )
+    gathers = variant.gathers
     arguments = {
         **variants.problem_arguments(problem),
         **variants.scratch_arguments(knobs, counts.programs, 1 + counts.programs if variant.pieces else 1),
-        "a_tma": Descriptor("a", Blocks(half, knobs.block_k, 1, for_gluon=True)),
-        "b_tma": Descriptor("b", Blocks(knobs.block_k, knobs.block_n, variant.b_unit, for_gluon=True)),
+        "a": Pointer("a") if gathers else None,
+        "a_0": problem.a.stride(0) if gathers else None,
+        "a_tma": None if gathers else Descriptor("a", Blocks(half, knobs.block_k, 1, for_gluon=True)),
+        "b_tma": Descriptor(
+            "b", Blocks(knobs.block_k, knobs.block_n, variant.b_unit, for_gluon=True, gate=problem.gate)
+        ),
         "out_tma": Descriptor("out", Blocks(half, width, 1, for_gluon=True)),
         "row_tiles": counts.row_tiles,
         "band": knobs.band,
         "split_k": knobs.split_k,
         "V": variants.at_compile_time(variant),
     }
-    return Plan(specialised_kernel, (counts.programs, 1, 1), arguments, {"num_warps": 4})
+    return Plan(
+        specialised_kernel,
+        (counts.programs, 1, 1),
+        arguments,
+        {"num_warps": 4} | chain_options(problem.chained),
+    )

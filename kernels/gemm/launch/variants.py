@@ -14,7 +14,7 @@ from tiletune.kernels.gemm.device.types import Variant
 from tiletune.kernels.gemm.launch.counters import zeroed_counters
 from tiletune.kernels.gemm.launch.plan import Number, Pointer, Workspace
 from tiletune.kernels.gemm.launch.strides import alignment, unit_dimension
-from tiletune.kernels.gemm.problem import Problem
+from tiletune.kernels.gemm.problem import Gate, Problem
 from tiletune.kernels.gemm.schedules import Knobs
 
 
@@ -26,7 +26,7 @@ def make_variant(problems: Sequence[Problem], knobs: Knobs, groups: int) -> Vari
     out_unit = 1 if unit_dimension(results, 1) == 1 else -1
     # Few sizes, and few numbers of pieces, so that shapes and splits share compiles.
     most_groups = 0 if groups == 0 else 32 if groups <= 32 else max(128, 1 << (groups - 1).bit_length())
-    return Variant(
+    variant = Variant(
         block_m=knobs.block_m,
         block_n=knobs.block_n,
         block_k=knobs.block_k,
@@ -48,6 +48,21 @@ def make_variant(problems: Sequence[Problem], knobs: Knobs, groups: int) -> Vari
         has_bias=first.bias is not None,
         alpha_in_memory=isinstance(first.alpha, Tensor),
         beta_in_memory=isinstance(first.beta, Tensor),
+        chained=first.chained,
+        gathers=first.rows is not None,
+    )
+    return variant if first.gate is None else _with_gate(variant, first.b, first.gate)
+
+
+def _with_gate(variant: Variant, b: Tensor, gate: Gate) -> Variant:
+    return variant._replace(
+        activation=gate.activation,
+        b_align=variant.b_align if gate.interleaved else alignment(b.chunk(2, -1), variant.b_unit),
+        per_output=2,
+        interleaved=gate.interleaved,
+        in_pairs=gate.interleaved and variant.b_unit != 0,
+        gate_alpha=gate.alpha,
+        gate_limit=gate.limit,
     )
 
 
@@ -70,7 +85,7 @@ class TileCounts(NamedTuple):
 
 def count_tiles(problem: Problem, knobs: Knobs) -> TileCounts:
     row_tiles = min(problem.m, (problem.m + problem.groups * (knobs.block_m - 1)) // knobs.block_m)
-    tiles = row_tiles * triton.cdiv(problem.n, knobs.block_n)
+    tiles = row_tiles * triton.cdiv(problem.n, knobs.block_n // problem.per_output)
     programs = tiles * knobs.split_k
     if knobs.schedule != "tiled":
         programs = min(programs, multiprocessors(problem.a.device))
@@ -106,6 +121,7 @@ def problem_arguments(problem: Problem) -> dict[str, Any]:
     return {
         **{"m": problem.m, "n": problem.n, "k": problem.k, "groups": problem.groups},
         **({"offs": None, "offs_0": 0} if problem.offs is None else _strided("offs", problem.offs)),
+        "row_index": None if problem.rows is None else Pointer("rows"),
         **_strided("out", problem.out),
         **_strided("source", problem.read_source),
         **_strided("bias", bias),

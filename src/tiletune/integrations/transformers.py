@@ -8,18 +8,19 @@ model = AutoModelForCausalLM.from_pretrained(name, experts_implementation="tilet
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import activations
 from transformers.integrations import moe
 
-from tiletune.autotune.values.errors import InputError
-from tiletune.integrations.experts.combine import combine, combine_operator
-from tiletune.integrations.experts.dispatch import dispatch, dispatch_operator
-from tiletune.integrations.experts.gate import CLAMPED_SWIGLU, gate, gate_operator
-from tiletune.kernels.common.checks import FLOATS, check_tensor, forbid_gradient, tangents_are_on
-from tiletune.kernels.common.operators import needs_operator
+from tiletune.kernels.common.checks import FLOATS, check_tensor
+from tiletune.kernels.experts.api import experts
+from tiletune.kernels.experts.combine import combine_operator
+from tiletune.kernels.experts.layer import IDS
+from tiletune.kernels.experts.schema import CLAMPED_SWIGLU
+from tiletune.kernels.experts.sort import sort_operator
 from tiletune.kernels.gemm.api import grouped_gemm
 
-_IDS = (torch.int64, torch.int32)
+_NAME = "tiletune"
 _GPT_OSS = "transformers.models.gpt_oss.modeling_gpt_oss"
 _ACTIVATIONS = {
     activations.SiLUActivation: "silu",
@@ -30,70 +31,63 @@ _ACTIVATIONS = {
 }
 
 
-def experts_forward(
-    experts: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
-) -> torch.Tensor:
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """The forward pass of a module that `transformers` decorates with `use_experts_implementation`."""
-    first = "gate_up_proj" if experts.has_gate else "up_proj"
-    up = getattr(experts, first)
-    _check(experts, up, hidden_states, top_k_index, top_k_weights)
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    up, down = getattr(module, first), module.down_proj
+    biases = (getattr(module, f"{first}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
+    if module.is_transposed:
+        up, down = up.mT, down.mT
     # Under autocast, a norm may hand f32 to weights of half precision.
-    tokens = hidden_states if hidden_states.dtype == up.dtype else hidden_states.to(up.dtype)
-
-    sort = dispatch_operator if needs_operator(tokens, top_k_index) else dispatch
-    rows, offs, positions = sort(tokens, top_k_index, up.shape[0])
-    rows = _project(experts, first, rows, offs)
-    rows = _activate(experts, rows)
-    rows = _project(experts, "down_proj", rows, offs)
-    if getattr(experts, "has_post_expert_norm", False):
-        rows = experts._apply_post_expert_norm(rows, _expert_of_each_row(rows, offs))
-        check_tensor("the result of the experts' norm", rows, FLOATS, device=offs.device)
-    add_up = combine_operator if needs_operator(rows, positions, top_k_weights) else combine
-    return add_up(rows, positions, top_k_weights, hidden_states.dtype)
-
-
-def _check(
-    experts: Any, up: torch.Tensor, tokens: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
-) -> None:
-    if torch.is_grad_enabled() or tangents_are_on():
-        for name, parameter in experts.named_parameters():
-            forbid_gradient(f"the experts' {name}", parameter)
-    check_tensor("hidden_states", tokens, FLOATS)
-    device = tokens.device
-    for weight in (up, experts.down_proj):
-        check_tensor("the experts' weight", weight, FLOATS, device=device)
-    check_tensor("top_k_index", ids, _IDS, device=device)
-    check_tensor("top_k_weights", weights, FLOATS, device=device)
-    if tokens.ndim != 2 or ids.ndim != 2 or ids.shape != weights.shape or ids.shape[0] != tokens.shape[0]:
-        raise InputError(
-            "hidden_states must be [tokens, hidden], and top_k_index and top_k_weights [tokens, top_k]; "
-            f"they are {list(tokens.shape)}, {list(ids.shape)} and {list(weights.shape)}"
+    x = hidden_states if hidden_states.dtype == up.dtype else hidden_states.to(up.dtype)
+    if (gate := _known_gate(module)) is None:
+        out = _step_by_step(module, x, (up, down), biases, top_k_index, top_k_weights)
+    else:
+        out = experts(
+            x, up, down, top_k_index, top_k_weights, gate_up_bias=biases[0], down_bias=biases[1], **gate
         )
+    return out if x is hidden_states else out.to(hidden_states.dtype)
 
 
-def _project(experts: Any, name: str, rows: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
-    weight = getattr(experts, name)
-    bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
-    return grouped_gemm(rows, weight if experts.is_transposed else weight.mT, offs, bias=bias)
+def _known_gate(module: Any) -> dict[str, Any] | None:
+    """The arguments that make `experts` do what the module does between and after its GEMMs, if any do."""
+    if module.__dict__.get("has_post_expert_norm") or "_apply_gate" in module.__dict__:
+        return None
+    own = type(module)._apply_gate
+    if not module.has_gate or own is moe._default_apply_gate:
+        activation = _ACTIVATIONS.get(type(module.act_fn))
+        return None if activation is None else {"activation": activation}
+    if own.__module__ == _GPT_OSS:
+        return {
+            "activation": CLAMPED_SWIGLU,
+            "interleaved": True,
+            "alpha": module.alpha,
+            "limit": module.limit,
+        }
+    return None
 
 
-def _activate(experts: Any, rows: torch.Tensor) -> torch.Tensor:
-    """One kernel for the gates that are known here, and the model's own code for any other."""
-    if not experts.has_gate:
-        return experts.act_fn(rows)
-    fused = gate_operator if needs_operator(rows) else gate
-    own = None if "_apply_gate" in experts.__dict__ else type(experts)._apply_gate
-    if own is moe._default_apply_gate and type(experts.act_fn) in _ACTIVATIONS:
-        return fused(rows, _ACTIVATIONS[type(experts.act_fn)], 0.0, 0.0)
-    if own is not None and own.__module__ == _GPT_OSS:
-        return fused(rows, CLAMPED_SWIGLU, float(experts.alpha), float(experts.limit))
-    return experts._apply_gate(rows)
+def _step_by_step(
+    module: Any,
+    x: Tensor,
+    matrices: tuple[Tensor, Tensor],
+    biases: tuple[Tensor | None, Tensor | None],
+    ids: Tensor,
+    weights: Tensor,
+) -> Tensor:
+    """For a module with a gate, an activation or a norm of its own, whose code runs on the sorted rows."""
+    check_tensor("x", x, FLOATS, (None, None))
+    check_tensor("ids", ids, IDS, (x.shape[0], None), x.device)
+    check_tensor("weights", weights, FLOATS, tuple(ids.shape), x.device)
+    offs, positions, slots, tokens = sort_operator(ids, matrices[0].shape[0])
+    rows = grouped_gemm(x.index_select(0, tokens), matrices[0].mT, offs, bias=biases[0])
+    rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
+    rows = grouped_gemm(rows, matrices[1].mT, offs, bias=biases[1])
+    if getattr(module, "has_post_expert_norm", False):
+        # Other devices' rows count as an expert's of this one, so that they index nothing out of bounds.
+        rows = module._apply_post_expert_norm(rows, ids.flatten()[slots].clamp(0, len(offs) - 1))
+        check_tensor("the result of the experts' norm", rows, FLOATS, device=x.device)
+    return combine_operator(rows, positions, weights, x.dtype)
 
 
-def _expert_of_each_row(rows: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
-    """Rows past the last offset count as the last expert's, so that they index nothing out of bounds."""
-    index = torch.arange(rows.shape[0], dtype=offs.dtype, device=offs.device)
-    return torch.searchsorted(offs[:-1], index, right=True)
-
-
-moe.ALL_EXPERTS_FUNCTIONS.register("tiletune", experts_forward)
+moe.ALL_EXPERTS_FUNCTIONS.register(_NAME, experts_forward)

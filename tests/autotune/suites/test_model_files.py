@@ -26,7 +26,7 @@ def dry_run(tmp_path):
 
 
 def widths(done):
-    return [json.loads(line)["n"] for line in done.stdout.splitlines()]
+    return [row["n"] for row in map(json.loads, done.stdout.splitlines()) if "n" in row]
 
 
 def test_a_model_id_is_read_through_the_hubs_cache(dry_run):

@@ -36,7 +36,7 @@ def gemms_of_weights(config):
 
 
 def gemms_of_suite(entries):
-    shapes = (entry.fields for entry in entries if entry.kernel != "rope")
+    shapes = (entry.fields for entry in entries if "gemm" in entry.kernel)
     return {(s.get("groups"), s["n"], s["k"], s["layout"], s["bias"]) for s in shapes}
 
 
@@ -90,9 +90,8 @@ def test_a_tensor_parallel_share_is_a_model_with_fewer_heads_and_narrower_layers
 
 def test_expert_parallelism_divides_the_groups_and_nothing_else(tmp_path):
     whole, split = (model_suite(saved(tiny_config("mixtral"), tmp_path), [5], ep=ep) for ep in (1, 3))
-    assert [e.fields | {"groups": 2} if "groups" in e.fields else e.fields for e in whole] == [
-        e.fields for e in split
-    ]
+    divided = [e.fields | {name: 2 for name in ("groups", "experts") if name in e.fields} for e in whole]
+    assert divided == [e.fields for e in split]
     assert (split[0].fields["groups"], split[0].fields["m"]) == (2, 10)
 
 
@@ -114,7 +113,7 @@ def test_tp_with_as_much_ep_splits_attention_and_leaves_the_experts_whole(tmp_pa
     both, by_tp, by_ep = (
         [e.fields for e in model_suite(folder, [5], tp, ep)] for tp, ep in ((2, 2), (2, 1), (1, 2))
     )
-    assert both == by_ep[:2] + by_tp[2:]
+    assert both == by_ep[:3] + by_tp[3:]
 
 
 def test_a_known_family_inside_another_model_keeps_its_dense_rows(tmp_path):
@@ -127,7 +126,7 @@ def test_a_known_family_inside_another_model_keeps_its_dense_rows(tmp_path):
 
 def test_any_other_family_gives_its_experts_and_says_what_was_left_out(tmp_path, caplog):
     experts = model_suite(saved(tiny_config("qwen3_moe"), tmp_path), only="experts")
-    assert {entry.name.partition("_t")[0] for entry in experts} == {"experts_up", "experts_down"}
+    assert {entry.name.partition("_t")[0] for entry in experts} == {"experts_up", "experts_down", "experts"}
     assert model_suite(saved(tiny_config("qwen3_moe"), tmp_path, model_type="new"), only="experts") == experts
     assert not caplog.text
     assert model_suite(tmp_path) == experts
@@ -138,7 +137,7 @@ def test_the_command_says_what_is_tuned_in_place_of_a_quantised_format(tmp_path)
     quantization = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     saved(tiny_config("mixtral"), tmp_path, quantization_config=quantization)
     done = tiletune("tune", "--model", tmp_path, "--only", "experts", "--tokens", 1, "--dry-run")
-    assert [json.loads(line)["n"] for line in done.stdout.splitlines()] == [88, 32]
+    assert [json.loads(line).get("n") for line in done.stdout.splitlines()] == [88, 32, None]
     assert "fp8 by blocks of 128×128" in done.stderr
     assert "its shapes in bf16" in done.stderr
 

@@ -1,13 +1,10 @@
 import re
 
 import torch
-import triton
 
 import tiletune
 from support.cross_compile import TARGETS, cross_compile
 from support.gemm import PATHS, operands
-
-OLDER = ("3.6.", "3.7.", "3.8.")
 
 
 def default_calls():
@@ -21,7 +18,7 @@ def default_calls():
 def hopper_calls():
     a, b, offs = operands([700, 300], 1024, 512, "cpu")
     source = torch.empty(1000, 1024, dtype=a.dtype)
-    for path in ("swapped", "persistent", "dealt-split"):
+    for path in ("swapped", "persistent", "dealt-split", "lockstep-split"):
         tiletune.grouped_gemm(a, b, offs, config=PATHS[path])
     epilogue = {"bias": source[0], "source": source, "beta": 1.0, "activation": "gelu"}
     tiletune.gemm(a, b[0].contiguous(), **epilogue, config=PATHS["specialised"] | {"num_stages": 4})
@@ -52,26 +49,13 @@ def test_defaults_compile_and_fit_on_every_target():
         assert max(launch.shared_bytes for launch in launches) <= TARGETS[arch].shared_bytes
 
 
-def main_loops(sass):
-    """The instructions of the innermost loop around each wgmma."""
-    code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/ +(.*?) *;", sass)}
-    jumps = ((re.search(r"BRA.* 0x(\w+)", text), at) for at, text in code.items())
-    loops = [range(int(jump[1], 16), at + 1) for jump, at in jumps if jump]
-    around = ([loop for loop in loops if at in loop] for at, text in code.items() if "HGMMA" in text)
-    inner = {min(found, key=len) for found in around if found}
-    return [text for at, text in code.items() if any(at in loop for loop in inner)]
-
-
 def test_hopper_paths_use_tma_and_wgmma_without_spills():
     launches = cross_compile(hopper_calls, ["sm_90"])["sm_90"]
-    assert [launch.name for launch in launches] == ["grouped_kernel"] * 2 + ["specialised_kernel"] * 2
+    assert [launch.name for launch in launches] == ["grouped_kernel"] * 2 + ["specialised_kernel"] * 3
     for launch in launches:
         assert "cp.async.bulk.tensor" in launch.assembly and "wgmma" in launch.assembly
-        # From Triton 3.9 on, the Gluon kernel with split-K keeps a few words of each tile on the stack.
-        assert launch.spills == 0 or (launch is launches[2] and not triton.__version__.startswith(OLDER))
+        assert launch.spills == 0
         assert launch.shared_bytes <= TARGETS["sm_90"].shared_bytes
-    loops = " ".join(main_loops(launches[2].sass))
-    assert "HGMMA" in loops and not re.search(r"\b(LDL|STL)", loops)
 
 
 def test_a_short_call_idles_first_and_prefetches_dense_operands_with_their_descriptors():

@@ -2,6 +2,7 @@
 
 One program stays on each multiprocessor. Its loader warp runs ahead of two warpgroups, so one tile's loads
 overlap the last one's epilogue. It needs TMA for A (row-major), B and the output, 16-bit operands and K > 0.
+With a `row_index`, two more warps gather A's rows from `a`, and `a_tma` is None.
 The first of `counters` is the loaders', and each tile that is split has two more.
 """
 
@@ -10,7 +11,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from tiletune.kernels.gemm.device.specialised import rings
+from tiletune.kernels.common.chaining import let_next_start, wait_for_previous
+from tiletune.kernels.gemm.device.specialised import gatherer, rings
 from tiletune.kernels.gemm.device.specialised.loader import Tiles, load
 from tiletune.kernels.gemm.device.specialised.rings import Stages
 from tiletune.kernels.gemm.device.specialised.warpgroup import aligned, indices, multiply
@@ -33,6 +35,8 @@ def specialised_kernel(
     alpha: gl.tensor,
     beta: gl.tensor,
     offs: gl.tensor,
+    a: gl.tensor,
+    row_index: gl.tensor,
     a_tma: tma.tensor_descriptor,
     b_tma: tma.tensor_descriptor,
     out_tma: tma.tensor_descriptor,
@@ -45,6 +49,7 @@ def specialised_kernel(
     row_tiles: gl.tensor,
     band: gl.tensor,
     split_k: gl.tensor,
+    a_0: gl.tensor,
     out_0: gl.tensor,
     out_1: gl.tensor,
     source_0: gl.tensor,
@@ -66,22 +71,40 @@ def specialised_kernel(
     )
     scratch = Scratch(partials, counters)
     work = Tiles(offs, offs_0, groups, m, n, k, row_tiles, band, split_k, counters)
-    a_ring = _buffers(a_tma, 2 * V.stages)
+    if V.gathers:
+        layout: gl.constexpr = gl.NVMMASharedLayout(min(2 * V.block_k, 128), 16)
+        a_ring = gl.allocate_shared_memory(b_tma.dtype, [2 * V.stages, V.block_m // 2, V.block_k], layout)
+    else:
+        a_ring = _buffers(a_tma, 2 * V.stages)
     b_ring = _buffers(b_tma, V.stages)
     upper = _buffers(out_tma, 2)
     lower = _buffers(out_tma, 2)
-    full, free = rings.barriers(V.stages)
-    stages, board = Stages(a_ring, b_ring, full, free), rings.new_board()
+    full, free = rings.barriers(V.stages, 1 + 32 * gatherer.WARPS if V.gathers else 1)
+    stages, board = Stages(a_ring, b_ring, full, free), rings.new_board(3 if V.gathers else 2)
     hopper.fence_async_shared()
-    (offsets_fall,) = gl.warp_specialize(
-        [
-            (multiply, (out_tma, stages, board, upper, output, scratch, 0, V)),
-            (multiply, (out_tma, stages, board, lower, output, scratch, 1, V)),
-            (load, (a_tma, b_tma, stages, board, work, V)),
-        ],
-        [4, 1],
-        [224, 56],
-    )
+    wait_for_previous(V.chained)
+    let_next_start(V.chained)
+    if V.gathers:
+        (offsets_fall,) = gl.warp_specialize(
+            [
+                (multiply, (out_tma, stages, board, upper, output, scratch, 0, V)),
+                (multiply, (out_tma, stages, board, lower, output, scratch, 1, V)),
+                (load, (a_tma, b_tma, stages, board, work, V)),
+                (gatherer.gather, (Matrix(a, a_0, 1), row_index, k, stages, board, V)),
+            ],
+            [4, 1, gatherer.WARPS],
+            [224, 56, 56],
+        )
+    else:
+        (offsets_fall,) = gl.warp_specialize(
+            [
+                (multiply, (out_tma, stages, board, upper, output, scratch, 0, V)),
+                (multiply, (out_tma, stages, board, lower, output, scratch, 1, V)),
+                (load, (a_tma, b_tma, stages, board, work, V)),
+            ],
+            [4, 1],
+            [224, 56],
+        )
     if V.groups > 0:
         rows, columns = indices(0, 0, 16, 64, _ROWS_OF_16_BYTES)
         last = gl.where(offsets_fall, -1, gl.load(offs + (groups - 1) * offs_0))

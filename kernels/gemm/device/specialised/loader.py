@@ -60,7 +60,7 @@ def load(
         lanes = gl.arange(0, V.lanes, gl.BlockedLayout([V.lanes // 32], [32], [1], [0]))
         table = read_groups(work.offs, work.offs_stride, lanes, work.groups, work.m, V)
         row_tiles, offsets_fall = count_row_tiles(table)
-    column_tiles = gl.cdiv(work.n, V.block_n)
+    column_tiles = gl.cdiv(work.n, V.block_n // V.per_output)
     tiles = row_tiles * column_tiles
     whole, parts = tiles, 1
     if V.pieces > 0:
@@ -80,13 +80,16 @@ def load(
         for at in range(steps.first * V.block_k, steps.end * V.block_k, V.block_k):
             mbarrier.wait(stages.free.index(slot), phase)
             arrival = stages.full.index(slot)
-            mbarrier.expect(arrival, b_tma.block_type.nbytes + 2 * a_tma.block_type.nbytes, pred=both)
-            mbarrier.expect(arrival, b_tma.block_type.nbytes + a_tma.block_type.nbytes, pred=not both)
-            corner = (tile.group, at, column) if V.b_unit == 1 else (tile.group, column, at)
-            tma_load(b_tma, corner, arrival, stages.b.index(slot))
-            tma_load(a_tma, ragged(tile.row, tile.end, at), arrival, stages.a.index(2 * slot))
-            lower = stages.a.index(2 * slot + 1)
-            tma_load(a_tma, ragged(tile.row + half, tile.end, at), arrival, lower, both)
+            if V.gathers:
+                mbarrier.expect(arrival, b_tma.block_type.nbytes)
+            else:
+                mbarrier.expect(arrival, b_tma.block_type.nbytes + 2 * a_tma.block_type.nbytes, pred=both)
+                mbarrier.expect(arrival, b_tma.block_type.nbytes + a_tma.block_type.nbytes, pred=not both)
+            tma_load(b_tma, _corner(tile.group, at, column, V), arrival, stages.b.index(slot))
+            if not V.gathers:
+                tma_load(a_tma, ragged(tile.row, tile.end, at), arrival, stages.a.index(2 * slot))
+                lower = stages.a.index(2 * slot + 1)
+                tma_load(a_tma, ragged(tile.row + half, tile.end, at), arrival, lower, both)
             slot, phase = rings.advance(slot, phase, V.stages)
         job += gl.num_programs(0)
         if V.schedule != "dealt":
@@ -97,6 +100,18 @@ def load(
                 patient = _wait_for_wave(work.tickets, ticket + 1, turn)
         turn += 1
     rings.announce(board, turn, Job(-1, jobs, 0, 0, 0, 0))
+
+
+@gluon.jit
+def _corner(group: gl.tensor, at: gl.tensor, column: gl.tensor, V: Variant) -> gl.tuple:
+    """Of a block of B, in its descriptor."""
+    if V.b_unit == 1:
+        corner: gl.tuple = (group, at, column * V.per_output)
+    elif V.per_output == 2:
+        corner = (group, 0, column, at)
+    else:
+        corner = (group, column, at)
+    return corner
 
 
 @gluon.jit
@@ -126,4 +141,4 @@ def has_rows(row: gl.tensor, end: gl.tensor, V: Variant) -> gl.tensor:
 @gluon.jit
 def overhang(column: gl.tensor, n: gl.tensor, V: Variant) -> gl.tensor:
     """How far left of `column` B is read. TMA is slow out of bounds, and one slow tile holds up its wave."""
-    return gl.minimum(gl.maximum(column + V.block_n - n, 0), column) & -64
+    return gl.minimum(gl.maximum(column + V.block_n // V.per_output - n, 0), column) & -64

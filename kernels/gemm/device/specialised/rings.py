@@ -42,13 +42,13 @@ _JOB_WORDS = gl.constexpr(len(Job._fields))
 
 
 @gluon.jit
-def barriers(SLOTS: gl.constexpr) -> gl.tuple:
-    """Barriers for a ring of slots: the loader fills one, and both warpgroups free it."""
+def barriers(SLOTS: gl.constexpr, FILLERS: gl.constexpr = 1, READERS: gl.constexpr = 2) -> gl.tuple:
+    """Barriers for a ring of slots. Usually the loader fills one, and both warpgroups free it."""
     full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(SLOTS):
-        mbarrier.init(full.index(slot), count=1)
-        mbarrier.init(free.index(slot), count=2)
+        mbarrier.init(full.index(slot), count=FILLERS)
+        mbarrier.init(free.index(slot), count=READERS)
     return full, free
 
 
@@ -64,8 +64,8 @@ def before(slot: gl.tensor, SLOTS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def new_board() -> Board:
-    full, free = barriers(_JOBS)
+def new_board(READERS: gl.constexpr = 2) -> Board:
+    full, free = barriers(_JOBS, 1, READERS)
     return Board(gl.allocate_shared_memory(gl.int32, [_JOBS, 8], _FLAT), full, free)
 
 
@@ -83,10 +83,10 @@ def announce(board: Board, turn: gl.tensor, job: Job) -> None:
 
 
 @gluon.jit
-def next_job(board: Board, turn: gl.tensor) -> Job:
+def next_job(board: Board, turn: gl.tensor, WARPS: gl.constexpr = 4) -> Job:
     slot = turn % _JOBS
     mbarrier.wait(board.full.index(slot), turn // _JOBS & 1)
-    layout: gl.constexpr = gl.BlockedLayout([8], [32], [4], [0])
+    layout: gl.constexpr = gl.BlockedLayout([8], [32], [WARPS], [0])
     index, words = gl.arange(0, 8, layout), board.jobs.index(slot).load(layout)
     job: gl.tuple = ()
     for i in gl.static_range(_JOB_WORDS):

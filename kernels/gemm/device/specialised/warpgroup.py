@@ -5,7 +5,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from tiletune.kernels.gemm.device.matrices import matrix, multiple, ragged
+from tiletune.kernels.gemm.device.gate import gate_halves, gate_pairs, halves
+from tiletune.kernels.gemm.device.matrices import matrix, multiple, on_16_bytes, ragged
 from tiletune.kernels.gemm.device.schedule import divide
 from tiletune.kernels.gemm.device.specialised import rings
 from tiletune.kernels.gemm.device.specialised.loader import draw, has_rows, overhang
@@ -28,7 +29,6 @@ def multiply(
 ) -> gl.tuple:
     """Returns whether the offsets fall. Triton 3.6 lets a partition return only a tuple."""
     half: gl.constexpr = V.block_m // 2
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, V.block_n, 16])
     out, source, bias = aligned(output.matrix, V), aligned(output.source, V), aligned(output.bias, V)
     output = Output(out, output.n, source, bias, output.alpha, output.beta)
     turn, slot, phase = 0, 0, 0
@@ -36,7 +36,7 @@ def multiply(
     while job.group >= 0:
         tile = Tile(job.group, job.row + HALF * half, job.column, job.end)
         if has_rows(tile.row, tile.end, V):
-            acc = gl.zeros([half, V.block_n], gl.float32, layout)
+            acc = gl.zeros([half, V.block_n], gl.float32, _sums_layout(V.block_n))
             for step in range(job.steps):
                 mbarrier.wait(stages.full.index(slot), phase)
                 if V.b_unit == 1:
@@ -52,9 +52,10 @@ def multiply(
             mbarrier.arrive(stages.free.index(rings.before(slot, V.stages)))
             is_whole = job.slices == 1
             if V.pieces > 0 and job.slices > 1:
-                total, is_whole = _add_slices(total, scratch, job.slices, HALF, layout)
+                total, is_whole = _add_slices(total, scratch, job.slices, HALF, V)
             if is_whole:
-                _store(total, out_tma, staging, output, tile, 0, V)
+                sums = halves(total) if V.per_output == 2 and not V.in_pairs else (total,)
+                _store(sums, out_tma, staging, output, tile, 0, V)
         else:
             for _ in range(job.steps):
                 mbarrier.wait(stages.full.index(slot), phase)
@@ -69,27 +70,43 @@ def multiply(
 
 @gluon.jit
 def _add_slices(
-    acc: gl.tensor, scratch: Scratch, slices: gl.tensor, HALF: gl.constexpr, LAYOUT: gl.constexpr
+    acc: gl.tensor, scratch: Scratch, slices: gl.tensor, HALF: gl.constexpr, V: Variant
 ) -> gl.tuple:
     """Stores this slice. The last to arrive adds them all in order. Returns the sum, and whether it did."""
     size: gl.constexpr = acc.shape[0] * acc.shape[1]
     tile = divide(gl.program_id(0), slices)[0]
     arrivals = scratch.counters + 1 + 2 * tile + HALF
-    rows, columns = indices(0, 0, acc.shape[0], acc.shape[1], LAYOUT)
-    places = rows[:, None] * acc.shape[1] + columns[None, :]
-    partials = _on_16_bytes(scratch.partials) + HALF * size
-    gl.store(partials + gl.program_id(0) * (2 * size) + places, acc)
+    partials = on_16_bytes(scratch.partials) + HALF * size
+    gl.store(_places(partials + gl.program_id(0) * (2 * size), acc.shape[1], V), acc)
     sync_warpgroup()  # one thread counts, for the stores of all
     is_last = draw(arrivals, slices, "acq_rel") == slices - 1
-    total = gl.zeros(acc.shape, gl.float32, LAYOUT)
-    for program in range(tile * slices, gl.where(is_last, (tile + 1) * slices, 0)):
-        total += gl.load(partials + program * (2 * size) + places, cache_modifier=".cg")
-    return total, is_last
+    # By halves, or the sums and one slice's loads would need more registers than there are.
+    width: gl.constexpr = acc.shape[1] // 2
+    totals: gl.tuple = ()
+    for first in gl.static_range(0, acc.shape[1], width):
+        total = gl.zeros([acc.shape[0], width], gl.float32, _sums_layout(width))
+        for program in range(tile * slices, gl.where(is_last, (tile + 1) * slices, 0)):
+            total += gl.load(_places(partials + program * (2 * size) + first, width, V), cache_modifier=".cg")
+        totals += (total,)
+    joined = gl.join(totals[0], totals[1]).permute(0, 2, 1).reshape(acc.shape)
+    return gl.convert_layout(joined, acc.type.layout, assert_trivial=True), is_last
+
+
+@gluon.jit
+def _places(corner: gl.tensor, WIDTH: gl.constexpr, V: Variant) -> gl.tensor:
+    """Of a slice's sums. Added one after the other, the columns' offsets go into the instructions."""
+    rows, columns = indices(0, 0, V.block_m // 2, WIDTH, _sums_layout(WIDTH))
+    return corner + rows[:, None] * V.block_n + columns[None, :]
+
+
+@gluon.constexpr_function
+def _sums_layout(width: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
 
 
 @gluon.jit
 def _store(
-    acc: gl.tensor,
+    sums: gl.tuple,
     out_tma: tma.tensor_descriptor,
     staging: gl.shared_memory_descriptor,
     output: Output,
@@ -97,20 +114,21 @@ def _store(
     FIRST: gl.constexpr,
     V: Variant,
 ) -> None:
-    """Halves `acc` until a piece fits a staging buffer. The two buffers take turns."""
-    height: gl.constexpr = acc.shape[0]
-    width: gl.constexpr = acc.shape[1]
+    """Halves the sums until a piece fits a staging buffer. The two buffers take turns.
+
+    `sums` is one block, or those of the gates and of their ups.
+    """
+    height: gl.constexpr = sums[0].shape[0]
+    width: gl.constexpr = sums[0].shape[1] // (2 if V.in_pairs else 1)
     if width > out_tma.block_type.shape[3]:
-        left, right = gl.split(gl.permute(gl.reshape(acc, [height, 2, width // 2]), [0, 2, 1]))
-        _store(left, out_tma, staging, output, tile, FIRST, V)
-        _store(right, out_tma, staging, output, tile, FIRST + width // 2, V)
+        parts = [halves(block) for block in sums]
+        _store([part[0] for part in parts], out_tma, staging, output, tile, FIRST, V)
+        _store([part[1] for part in parts], out_tma, staging, output, tile, FIRST + width // 2, V)
     else:
         # What was read left of the tile wraps round to the right of N, where nothing is stored.
-        column = multiple(tile.column + (FIRST - overhang(tile.column, output.n, V) & V.block_n - 1), width)
-        layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
-        rows, columns = indices(tile.row, column, height, width, layout)
-        piece = gl.convert_layout(acc, layout, assert_trivial=True)
-        values = apply_epilogue(piece, output, tile, rows, columns, V)
+        inside = FIRST - overhang(tile.column, output.n, V) & V.block_n // V.per_output - 1
+        column = multiple(tile.column + inside, width)
+        values = _values(sums, output, tile, column, V)
         buffer = staging.index(FIRST // width % 2)
         tma.store_wait(1)
         sync_warpgroup()
@@ -118,6 +136,22 @@ def _store(
         hopper.fence_async_shared()
         sync_warpgroup()
         tma_store(out_tma, ragged(tile.row, tile.end, column), buffer)
+
+
+@gluon.jit
+def _values(sums: gl.tuple, output: Output, tile: Tile, column: gl.tensor, V: Variant) -> gl.tensor:
+    """What to store for a piece that starts at the output's `column`."""
+    width: gl.constexpr = sums[0].shape[1]
+    layout: gl.constexpr = _sums_layout(width)
+    rows, columns = indices(tile.row, 2 * column if V.in_pairs else column, sums[0].shape[0], width, layout)
+    pieces = [gl.convert_layout(block, layout, assert_trivial=True) for block in sums]
+    if V.in_pairs:
+        values = gate_pairs(pieces[0], output, tile, columns, V)
+    elif V.per_output == 2:
+        values = gate_halves(pieces[0], pieces[1], output, tile, columns, V)
+    else:
+        values = apply_epilogue(pieces[0], output, tile, rows, columns, V)
+    return values
 
 
 @gluon.jit
@@ -131,11 +165,5 @@ def indices(
 @gluon.jit
 def aligned(of: Matrix, V: Variant) -> Matrix:
     """What is known of the kernel's arguments does not reach a partition, so it is said again."""
-    pointer = _on_16_bytes(of.pointer) if V.out_align > 1 else of.pointer
+    pointer = on_16_bytes(of.pointer) if V.out_align > 1 else of.pointer
     return matrix(pointer, of.row_stride, of.column_stride, V.out_unit, V.out_align)
-
-
-@gluon.jit
-def _on_16_bytes(pointer: gl.tensor) -> gl.tensor:
-    """A hint needs an operation to stand on, and one that the compiler cannot fold away."""
-    return gl.multiple_of((pointer.to(gl.int64) & -16).to(pointer.dtype), 16)

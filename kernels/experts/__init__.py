@@ -1,0 +1,1 @@
+"""The expert layer of a mixture of experts."""

@@ -1,0 +1,90 @@
+"""The layer's launches: sort, the first GEMM with its gather and gate, the second, and the weighted sum."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tiletune.autotune.values.errors import InputError
+from tiletune.autotune.values.mappings import Shape
+from tiletune.kernels.common.chaining import can_chain
+from tiletune.kernels.common.launching import on_device
+from tiletune.kernels.experts.combine import Combine
+from tiletune.kernels.experts.layer import Layer, fields_of
+from tiletune.kernels.experts.rows import Activate, CopyRows
+from tiletune.kernels.experts.schema import EXPERTS, knobs_of, objection
+from tiletune.kernels.experts.sort import Routing, Sort
+from tiletune.kernels.experts.unsorted import Unsorted
+from tiletune.kernels.gemm.launch.launcher import Launcher
+from tiletune.kernels.gemm.problem import Problem
+
+
+class Saved(NamedTuple):
+    """The result, and what its gradients are made from."""
+
+    out: Tensor
+    before_gate: Tensor
+    routing: Routing
+
+
+class _Gemm:
+    def __init__(self, knobs: Mapping[str, Any]) -> None:
+        swap = knobs["block_m"] < 64 <= knobs["block_n"]  # the weights then fill the 64-row side of wgmma
+        self._knobs = {**knobs, "swap": swap}
+        self._launcher: Launcher | None = None
+
+    def __call__(self, problem: Problem) -> Tensor:
+        self._launcher = self._launcher or Launcher(problem, self._knobs)
+        return self._launcher.run(problem)
+
+
+class Sorted:
+    """For layers like this one. Only one that does not `fuse` has what comes before the gate to save."""
+
+    def __init__(self, layer: Layer, config: Mapping[str, Any], chained: bool) -> None:
+        (experts, hidden, width), (tokens, top_k) = layer.down.shape, layer.ids.shape
+        self._gate, self._chained = layer.gate, chained
+        self._sort = Sort(layer.ids, experts, chained)
+        self._copy = None if config["gather"] else CopyRows(layer.x, tokens * top_k)
+        self._up, self._down = _Gemm(knobs_of("up", config)), _Gemm(knobs_of("down", config))
+        by = layer.gate or layer.activation or "none"
+        self._activate = None if config["fuse"] else Activate(tokens * top_k, width, by)
+        self._combine = Combine(tokens, top_k, hidden, chained)
+
+    def run(self, layer: Layer) -> Tensor:
+        return self.run_saving(layer).out
+
+    def run_saving(self, layer: Layer) -> Saved:
+        common: dict[str, Any] = {"tf32": layer.tf32, "chained": self._chained}
+        routing = self._sort(layer.ids)
+        first = self._up(self._first_problem(layer, routing, common))
+        inner = self._activate(first) if self._activate else first
+        rows = self._down(Problem(inner, layer.down.mT, routing.offs, layer.down_bias, **common))
+        return Saved(self._combine(rows, routing.positions, layer.weights, rows.dtype), first, routing)
+
+    def _first_problem(self, layer: Layer, routing: Routing, common: Mapping[str, Any]) -> Problem:
+        a, rows = (self._copy(layer.x, routing.tokens), None) if self._copy else (layer.x, routing.tokens)
+        gate = None if self._activate else self._gate
+        activation = None if self._activate or gate else layer.activation
+        operands = a, layer.gate_up.mT, routing.offs, layer.gate_up_bias
+        return Problem(*operands, activation=activation, rows=rows, gate=gate, **common)
+
+
+def plan(layer: Layer, config: Mapping[str, Any]) -> Sorted | Unsorted:
+    """`layer` has been checked, and `config` is whole and legal."""
+    chained = config["chain"] and can_chain(layer.x.device)
+    if config["sort"]:
+        # An empty step is not launched, and the next would be chained to another program's kernel.
+        return Sorted(layer, config, chained and 0 not in (*layer.down.shape, *layer.ids.shape))
+    return Unsorted(layer, knobs_of("up", config), knobs_of("down", config), chained)
+
+
+def experts(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, **options: Any) -> Tensor:
+    """`options` are the layer's other arguments and every knob."""
+    given = {name: options.pop(name) for name in Layer._fields if name in options}
+    layer = Layer(x, gate_up, down, ids, weights, **given)
+    shape: Shape = EXPERTS.parse(fields_of(layer))
+    if reason := objection(options, shape):
+        raise InputError(f"config: {reason}")
+    with on_device(x.device):
+        return plan(layer, options).run(layer)

@@ -1,0 +1,73 @@
+"""The expert layer, declared to the tuner."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tiletune.autotune.declare.tunable import Keywords, tunable
+from tiletune.autotune.values.dtypes import itemsize
+from tiletune.autotune.values.mappings import Shape
+from tiletune.kernels.experts import choices, forward, reference, schema
+from tiletune.kernels.experts.layer import Layer, fields_of
+
+_TF32_TOLERANCE = 0.02  # it drops 13 bits of each operand, in both GEMMs
+
+
+def route(tokens: int, experts: int, top_k: int) -> tuple[Tensor, Tensor]:
+    """Ids and weights, the same every time. Experts have a bias of half the logits' spread, as if trained."""
+    like: dict[str, Any] = {
+        "generator": torch.Generator().manual_seed(0),
+        "dtype": torch.float32,
+        "device": "cpu",
+    }
+    count = max(experts, top_k)  # a device may hold fewer experts than a token chooses
+    logits, ids = (torch.randn(tokens, count, **like) + torch.randn(count, **like) / 2).topk(top_k)
+    return ids, logits.softmax(-1)
+
+
+def inputs(
+    device: torch.device, tokens: int, experts: int, top_k: int, hidden: int, width: int, **shape: Any
+) -> tuple[Any, ...]:
+    like = {"device": device, "dtype": shape["dtype"]}
+
+    def matrices(rows: int, columns: int) -> Tensor:
+        sides = (rows, columns) if shape["layout"] == "nt" else (columns, rows)
+        values = torch.empty(experts, *sides, **like).normal_(std=max(columns, 1) ** -0.5)
+        return values if shape["layout"] == "nt" else values.mT
+
+    rows, (ids, weights) = width * (1 + shape["gated"]), route(tokens, experts, top_k)
+    keywords = Keywords({name: shape[name] for name in ("activation", "interleaved", "tf32")})
+    if shape["activation"] == schema.CLAMPED_SWIGLU:
+        keywords["limit"] = 2.0  # which these sums reach
+    if shape["bias"]:
+        keywords["gate_up_bias"] = torch.randn(experts, rows, **like) / 2
+        keywords["down_bias"] = torch.randn(experts, hidden, **like) / 2
+    operands = torch.randn(tokens, hidden, **like), matrices(rows, hidden), matrices(hidden, width)
+    return *operands, ids.to(device), weights.to(**like), keywords
+
+
+def _weights_of_an_expert(shape: Shape) -> int:
+    return (2 + shape["gated"]) * shape["hidden"] * shape["width"]
+
+
+def _bytes(shape: Shape) -> float:
+    """The weights of the experts that are chosen, the tokens and the result."""
+    ids, _ = route(shape["tokens"], shape["experts"], shape["top_k"])
+    weights = len(ids[ids < shape["experts"]].unique()) * _weights_of_an_expert(shape)
+    return (weights + 2 * shape["tokens"] * shape["hidden"]) * itemsize(shape["dtype"])
+
+
+EXPERTS = tunable(
+    schema=schema.EXPERTS,
+    inputs=inputs,
+    reference=reference.experts,
+    key=lambda *args, **options: fields_of(Layer(*args, **options)),
+    tolerance=lambda shape: _TF32_TOLERANCE if shape["tf32"] else None,
+    flops=lambda shape: 2.0 * shape["tokens"] * shape["top_k"] * _weights_of_an_expert(shape),
+    bytes=_bytes,
+    default=choices.default,
+    shortlist=choices.shortlist,
+    refinements=choices.REFINEMENTS,
+    served_by="tiletune.kernels.experts.api:experts",
+)(forward.experts)
