@@ -56,9 +56,9 @@ class ClaimedRun:
         if not (planned := self.store.planned_validations(self.run)):
             self.store.plan_validation(self.run, self._winners())
             planned = self.store.planned_validations(self.run)
-        left = [winner for winner, validation in planned.items() if not _is_settled(validation)]
-        heartbeat.start_at(len(planned) - len(left), len(planned))
         retune = self.request.retune
+        left = [winner for winner, validation in planned.items() if not _is_settled(validation, retune)]
+        heartbeat.start_at(len(planned) - len(left), len(planned))
         validate(self.store, self.pool, left, self.run, self._load, retune=retune, observer=heartbeat)
         found = {shape for shapes in self._asked_for(planned).values() for shape in shapes}
         untuned = [shape for shape in self.request.shapes if shape not in found]
@@ -90,8 +90,10 @@ class ClaimedRun:
         return found
 
 
-def _is_settled(validation: Validation | None) -> bool:
-    """An earlier claim may have ended while it sought a broken winner's successor."""
-    return validation is not None and (
-        validation.verdict is not Verdict.BROKEN or validation.replacement is not None
-    )
+def _is_settled(validation: Validation | None, retune: bool) -> bool:
+    """An earlier claim may have ended while it sought a successor, or searched again."""
+    if validation is None:
+        return False
+    if validation.verdict is Verdict.BROKEN:
+        return validation.replacement is not None and not retune
+    return not (retune and validation.verdict is Verdict.SLOWER and validation.replacement is None)

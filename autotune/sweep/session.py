@@ -9,7 +9,16 @@ from typing import Any
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values import evidence
 from tiletune.autotune.values.mappings import Config, Shape
-from tiletune.autotune.values.records import Device, Phase, Study, Trial, Workload
+from tiletune.autotune.values.records import (
+    Device,
+    Phase,
+    Study,
+    Trial,
+    Validation,
+    Verdict,
+    Winner,
+    Workload,
+)
 from tiletune.autotune.values.work import InputsKey, LoadedKernel, PreparerCalls, Race, SearchPlan
 from tiletune.autotune.workers.device_worker import DeviceWorker
 from tiletune.autotune.workers.pool import WorkerPool
@@ -92,6 +101,13 @@ class ShapeSession:
 
     def record(self, trials: Sequence[Trial]) -> None:
         self.store.record(self.study, trials, self.run)
+
+    def record_broken(self, winner: Winner, failure: Trial) -> Validation:
+        """Call it as soon as `failure` is stored: the run may be cut short before it has a successor."""
+        detail = f"{failure.status}: {failure.detail}"
+        verdict = Validation(winner, Verdict.BROKEN, detail, self.study, failure)
+        self.store.record_validation(verdict, self.run)
+        return verdict
 
     def check(
         self, inputs: InputsKey, configs: Sequence[Config], phase: Phase, timeout_s: float | None = None

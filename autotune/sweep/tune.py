@@ -268,4 +268,6 @@ def _check_incumbent(session: ShapeSession, candidates: set[Config]) -> tuple[Co
         if trial.ok != stands:
             (trial,), _ = session.race(inputs, [trial])
             session.record([trial])
+            if stands and not trial.ok:
+                session.record_broken(leader, trial)
     return (config, None) if trial.ok else (None, trial if stands else None)

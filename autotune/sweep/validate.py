@@ -53,6 +53,7 @@ def validate(
             if is_set_aside(winner, kernel) and validation.verdict is not Verdict.BROKEN:
                 validation = _with_default_fault(session, validation)
             if retune and validation.verdict in (Verdict.SLOWER, Verdict.BROKEN):
+                store.record_validation(validation, run)  # the search may be cancelled
                 validation = _retuned(sweep, session, report, validation)
         return dataclasses.replace(validation, file=kernel.file)
 
@@ -106,11 +107,11 @@ def _validate(session: ShapeSession, winner: Winner) -> Validation:
 
 def replace_broken(session: ShapeSession, inputs: InputsKey, winner: Winner, failure: Trial) -> Validation:
     """The verdict on a winner that a stored `failure` has withdrawn, with the successor that was found."""
-    verdict = Validation(
-        winner, Verdict.BROKEN, f"{failure.status}: {failure.detail}", session.study, failure
-    )
-    session.store.record_validation(verdict, session.run)  # the run may be cancelled while it seeks one
-    return dataclasses.replace(verdict, replacement=_successor(session, inputs, winner, failure))
+    verdict = session.record_broken(winner, failure)
+    try:
+        return dataclasses.replace(verdict, replacement=_successor(session, inputs, winner, failure))
+    except (InputError, KernelError) as error:  # the verdict stands, and must not become a skip
+        return dataclasses.replace(verdict, detail=f"{verdict.detail}; no other could be run: {error}")
 
 
 def _history(session: ShapeSession, winner: Winner) -> list[tuple[Study, Trial]]:

@@ -49,12 +49,21 @@ def service(results, studies):
         yield started
 
 
+@pytest.fixture
+def _no_charts(page):
+    """Plotly takes most of a page's time."""
+    page.route(
+        re.compile(r"/(plotly.min|charts)\.js"), lambda route: route.fulfill(content_type="text/javascript")
+    )
+
+
 def type_filter(page, text):
     with page.expect_navigation():
         page.get_by_label("Filter").fill(text)
         page.keyboard.press("Enter")
 
 
+@pytest.mark.usefixtures("_no_charts")
 def test_a_double_click_validates_the_filtered_shapes_once(page, results):
     page.goto(SHAPES)
     names = page.locator("#shapes .name").all_inner_texts()
@@ -99,6 +108,7 @@ def test_the_fastest_cell_is_the_strongest_blue_as_in_the_captions_scale(page, s
         assert re.findall(r"rgb(\(.*?\))", caption) == list(map(str, drawn))
 
 
+@pytest.mark.usefixtures("_no_charts")
 def test_the_diff_shows_what_an_upgrade_did(page):
     page.goto("/")
     page.get_by_role("link", name="Diff").click()
