@@ -16,7 +16,8 @@ import tiletune
 from support.databases import database_url, store  # noqa: F401
 from support.made_up_workers import TARGET, MadeUpWorkers, knobs_kernel
 from tiletune.autotune.declare import runtime
-from tiletune.autotune.exchange.document import read_file, to_text
+from tiletune.autotune.exchange.document import to_text
+from tiletune.autotune.exchange.loading import read_export
 from tiletune.autotune.lookup import memo, resolver, sources
 from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.store.store import Store
@@ -79,7 +80,7 @@ class Team:
 
     def send(self, db):
         (other,) = (each for each in self.stores if each is not db)
-        other.merge(read_file(self.export(db, everything=self.random.random() < 0.3)))
+        other.merge(read_export(self.export(db, everything=self.random.random() < 0.3)))
 
     def export(self, db, everything=False):
         file = self.folder / "export.json"

@@ -11,7 +11,7 @@ from tiletune.autotune.cli.output import brief, in_order, notice, print_json, pr
 from tiletune.autotune.lookup import machine, sources
 from tiletune.autotune.lookup.matching import Finding
 from tiletune.autotune.lookup.targets import is_elsewhere, stored_name, version_at
-from tiletune.autotune.lookup.winners import Scope, WinnerLookup
+from tiletune.autotune.lookup.winners import KernelOnDevice, WinnerLookup
 from tiletune.autotune.values.answer import Answer
 from tiletune.autotune.values.catalog import installed_targets
 from tiletune.autotune.values.errors import InputError, unknown
@@ -70,24 +70,24 @@ def command(
         _show(answer, schema)
 
 
-def _read(source: sources.Source, reference: str, device: str) -> tuple[WinnerLookup, str | None]:
+def _read(source: sources.Source, named: str, device: str) -> tuple[WinnerLookup, str | None]:
     """The kernel's stored name, and of all the winners only its own on that device."""
     try:
         lookup = source.read(_WAIT_S, ())
     except sources.NoDatabaseError as error:
         notice(str(error))
-        return WinnerLookup(), _name(reference, WinnerLookup())
-    name = _name(reference, lookup)
-    return source.read(_WAIT_S, [Scope(name, device)]) if name else lookup, name
+        return WinnerLookup(), _name(named, WinnerLookup())
+    name = _name(named, lookup)
+    return source.read(_WAIT_S, [KernelOnDevice(name, device)]) if name else lookup, name
 
 
-def _name(reference: str, lookup: WinnerLookup) -> str | None:
+def _name(named: str, lookup: WinnerLookup) -> str | None:
     """None for a kernel that may exist but was never tuned."""
-    if name := stored_name(reference, lookup.schemas()):
+    if name := stored_name(named, lookup.schemas()):
         return name
-    place = reference.rpartition(":")[0]
-    if not place and reference not in installed_targets():
-        raise unknown("kernel", reference, lookup.schemas())
+    place = named.rpartition(":")[0]
+    if not place and named not in installed_targets():
+        raise unknown("kernel", named, lookup.schemas())
     if place.endswith(".py") and not Path(place).is_file():
         raise InputError(f"there is no file {place}, and no kernel from it is stored")
     return None

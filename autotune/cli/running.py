@@ -100,7 +100,9 @@ def announce(pool: WorkerPool) -> None:
     if pool.devices[0].simulated:
         notice("No GPU: using Triton's interpreter. The checks are real; the latencies say nothing of a GPU.")
     else:
-        cards = ", ".join(f"{sum(ln.device == d for ln in pool.workers)} × {d.name}" for d in pool.devices)
+        cards = ", ".join(
+            f"{sum(worker.device == d for worker in pool.workers)} × {d.name}" for d in pool.devices
+        )
         notice(f"{cards}, Triton {pool.environment.triton}, torch {pool.environment.torch}")
 
 

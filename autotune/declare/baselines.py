@@ -17,4 +17,4 @@ class Prepared:
     slow: bool = False
 
 
-Baseline = Callable[..., Any] | Prepared
+BaselineFunction = Callable[..., Any] | Prepared

@@ -41,7 +41,7 @@ def check_refinements(refinements: Any) -> None:
         raise InputError("refinements= must be a list of functions")
 
 
-def check_release(release: Any) -> None:
+def check_version_prefix(release: Any) -> None:
     if release is not None and not (isinstance(release, str) and re.fullmatch(r"[\w.+!-]{1,128}", release)):
         raise InputError(f"release= must be a short text such as '1.2.0', not {release!r:.80}")
 

@@ -12,13 +12,13 @@ from typing import Any, Literal
 import torch
 
 from tiletune.autotune.declare import runtime
-from tiletune.autotune.declare.baselines import Baseline
+from tiletune.autotune.declare.baselines import BaselineFunction
 from tiletune.autotune.declare.checks import (
     check_functions,
     check_launcher,
     check_options,
     check_refinements,
-    check_release,
+    check_version_prefix,
 )
 from tiletune.autotune.declare.infer import infer_schema
 from tiletune.autotune.declare.signature import call_signature, signature_text
@@ -78,7 +78,7 @@ class Tunable:
     tolerance: Tolerance | Callable[..., Tolerance] = None
     flops: Callable[..., float] | None = None
     bytes: Callable[..., float] | None = None
-    baselines: Mapping[str, Baseline] = field(default_factory=dict)
+    baselines: Mapping[str, BaselineFunction] = field(default_factory=dict)
     shortlist: Callable[[Shape, Device], Iterable[Config]] | None = None
     served_by: str | None = None
     rivals: Callable[[Shape, Device], Mapping[str, Knobs]] | None = None
@@ -139,8 +139,8 @@ class Tunable:
         if isinstance(config, Mapping) and config.keys() >= self.schema.space.keys():
             return explained(self.complete(config, shape, device), "config")
         signature = None if self.key else signature_text(seen)
-        call = Query(self.schema, lambda: self.version, device.name, runtime.environment(), shape, signature)
-        finding = resolver.find(call, is_chosen=config is not None)
+        query = Query(self.schema, lambda: self.version, device.name, runtime.environment(), shape, signature)
+        finding = resolver.find(query, is_chosen=config is not None)
         answer = finding.answer
         if config is None and answer and (served := self._as_launched(answer, device)) is not None:
             return explained(served, answer.match, answer)
@@ -260,7 +260,7 @@ def tunable(
     tolerance: Tolerance | Callable[..., Tolerance] = None,
     flops: Callable[..., float] | None = None,
     bytes: Callable[..., float] | None = None,
-    baselines: Mapping[str, Baseline] | None = None,
+    baselines: Mapping[str, BaselineFunction] | None = None,
     nearest: Sequence[str] | None = None,
     shortlist: Callable[[Shape, Device], Iterable[Config]] | None = None,
     schema: Schema | None = None,
@@ -293,19 +293,34 @@ def tunable(
         unpack=unpack,
     )
     check_refinements(refinements)
-    check_release(release)
+    check_version_prefix(release)
     check_options(name, space, default, nearest, baselines)
 
     def declare(launch: Callable[..., Any]) -> Tunable:
         check_launcher(launch)
-        face = schema or infer_schema(launch, name, space or {}, inputs, where, nearest)
+        declared = schema or infer_schema(launch, name, space or {}, inputs, where, nearest)
         try:
-            inspect.signature(launch).bind_partial(**dict.fromkeys(face.space))
+            inspect.signature(launch).bind_partial(**dict.fromkeys(declared.space))
         except TypeError as error:
-            raise InputError(f"{face.name} must take every knob as a keyword argument: {error}") from None
-        options = key, default, tolerance, flops, bytes, baselines or {}, shortlist, served_by
+            raise InputError(f"{declared.name} must take every knob as a keyword argument: {error}") from None
         kernel = Tunable(
-            launch, face, inputs, reference, *options, rivals, refinements, also_check, unpack, release
+            launch,
+            declared,
+            inputs,
+            reference,
+            key=key,
+            default=default,
+            tolerance=tolerance,
+            flops=flops,
+            bytes=bytes,
+            baselines=baselines or {},
+            shortlist=shortlist,
+            served_by=served_by,
+            rivals=rivals,
+            refinements=refinements,
+            also_check=also_check,
+            unpack=unpack,
+            release=release,
         )
         functools.update_wrapper(kernel, launch, updated=())
         return kernel

@@ -16,7 +16,7 @@ from tiletune.autotune.dropin.invocation import Invocation
 from tiletune.autotune.dropin.key_evidence import KeyEvidence
 from tiletune.autotune.dropin.naming import DTYPES_FIELD, kernel_name, name_configs, schema_of, shape_of
 from tiletune.autotune.lookup import sources
-from tiletune.autotune.lookup.winners import Scope
+from tiletune.autotune.lookup.winners import KernelOnDevice
 from tiletune.autotune.store.location import MissingStoreError, default_path, is_export, locate
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.errors import TiletuneError
@@ -33,15 +33,15 @@ _unwritable: set[str | None] = set()
 
 
 @functools.cache
-def _exported(source: str, scope: Scope | None) -> dict[str, list[StudyTrials]]:
+def _exported(source: str, scope: KernelOnDevice | None) -> dict[str, list[StudyTrials]]:
     """A file's studies, or a service's in `scope`, by kernel. Read once, however many keys there are."""
     # It brings pydantic, which a program that reads a database need not wait for.
-    from tiletune.autotune.exchange.document import read_file
+    from tiletune.autotune.exchange.loading import read_export
 
     if scope:
         snapshot = sources.Service(source).snapshot(_SERVICE_WAIT_S, scope)
     else:
-        snapshot = read_file(locate(source).path or source)
+        snapshot = read_export(locate(source).path or source)
     studies = defaultdict(list)
     for record in snapshot.studies:
         studies[record.study.kernel].append(StudyTrials(record.study, record.trials))
@@ -86,7 +86,7 @@ class BestEffortStore:
 
     def _among(self, source: str, is_service: bool) -> list[StudyTrials]:
         shape, device = self.study.shape, self.study.device
-        scope = Scope(self.study.kernel, device.name) if is_service else None
+        scope = KernelOnDevice(self.study.kernel, device.name) if is_service else None
         studies = _exported(source, scope).get(self.study.kernel, ())
         return [each for each in studies if (each.study.shape, each.study.device) == (shape, device)]
 

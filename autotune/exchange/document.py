@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 import pydantic
@@ -99,15 +98,3 @@ def _entries(document: dict[str, Any], section: str, kind: type[E], source: str)
         if raw.get("checksum") != checksum(raw):
             raise InputError(f"{damaged} does not match its checksum, so it was changed after the export")
         yield entry
-
-
-def read_file(path: str | Path) -> Snapshot:
-    try:
-        document = json.loads(Path(path).expanduser().read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{path} is damaged, or is not an export in tiletune's own format: {error}"
-        ) from None
-    return from_document(document, str(path))

@@ -181,14 +181,14 @@ class Matcher:
         return theirs or ours
 
     def _nearest_in(
-        self, source: ShapeIndex, shape: Shape, failures: list[Failure], limit: float
+        self, index: ShapeIndex, shape: Shape, failures: list[Failure], limit: float
     ) -> Answer | None:
-        region, here = source.roles.locate(shape)
-        for ring in source.around(region, here, limit):
+        region, here = index.roles.locate(shape)
+        for ring in index.around(region, here, limit):
             if winner := self.now.preferred(
                 w for w in _winners(ring) if self._may_serve(w, shape, failures, False)
             ):
-                distance = round(apart(here, source.roles.locate(winner.study.shape)[1]), 9)
+                distance = round(apart(here, index.roles.locate(winner.study.shape)[1]), 9)
                 return Answer(shape, winner, "nearest", distance, self.now.is_stale(winner))
         return None
 

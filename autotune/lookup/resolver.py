@@ -11,7 +11,7 @@ from tiletune.autotune.lookup import memo, shipped, sources
 from tiletune.autotune.lookup.matching import Finding
 from tiletune.autotune.lookup.query import Query
 from tiletune.autotune.lookup.recording import Recorder, RecordingError, suite_row
-from tiletune.autotune.lookup.winners import Scope, WinnerLookup
+from tiletune.autotune.lookup.winners import KernelOnDevice, WinnerLookup
 from tiletune.autotune.values.errors import InputError
 
 CALL_WAIT_S = 2.0
@@ -49,7 +49,7 @@ class Resolver:
         self._opened = False
         self._source: sources.Source | None = None
         self._stamp: Hashable = None
-        self._scopes: set[Scope] = set()
+        self._scopes: set[KernelOnDevice] = set()
         self._has_failed = False
         self._next_read = 0.0
         self._warned: set[Hashable] = set()
@@ -57,7 +57,7 @@ class Resolver:
     def find(self, query: Query, is_chosen: bool) -> Finding:
         self._follow_settings()
         if not self._preloaded:
-            self._follow_source(Scope(query.schema.name, query.device))
+            self._follow_source(KernelOnDevice(query.schema.name, query.device))
         finding = self._lookup.find_for_call(query, exact_only=self._exact_only)
         if is_chosen:
             return finding
@@ -95,7 +95,7 @@ class Resolver:
             memo.forget_all()
         self._settings, self._opened = settings, False
 
-    def _follow_source(self, scope: Scope) -> None:
+    def _follow_source(self, scope: KernelOnDevice) -> None:
         """Only the kernels and devices that are called are read. A source that failed is not waited for."""
         before = self._lookup, self._lookup.position
         try:

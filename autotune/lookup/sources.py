@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 import platformdirs
 
 from tiletune.autotune.lookup.index import EvidenceIndex
-from tiletune.autotune.lookup.winners import Scope, WinnerLookup
+from tiletune.autotune.lookup.winners import KernelOnDevice, WinnerLookup
 from tiletune.autotune.values.errors import StoreError, TiletuneError
 from tiletune.autotune.values.stored import Snapshot
 from tiletune.autotune.values.tokens import authorization
@@ -30,7 +30,7 @@ class Source(Protocol):
     def stamp(self) -> Hashable:
         """Cheap, and different once there is reason to read again."""
 
-    def read(self, wait_s: float, scopes: Collection[Scope] | None = None) -> WinnerLookup:
+    def read(self, wait_s: float, scopes: Collection[KernelOnDevice] | None = None) -> WinnerLookup:
         """Every kernel's schema, and the evidence of `scopes`, or of all where it is None.
 
         Raises a TiletuneError. No connection stays open.
@@ -76,7 +76,7 @@ class File:
     def stamp(self) -> Hashable:
         return _stat(self._path), _stat(Path(f"{self._path}-wal"))
 
-    def read(self, wait_s: float, scopes: Collection[Scope] | None = None) -> WinnerLookup:
+    def read(self, wait_s: float, scopes: Collection[KernelOnDevice] | None = None) -> WinnerLookup:
         try:
             return self._read(wait_s, scopes)
         except (FileNotFoundError, NoDatabaseError):
@@ -89,7 +89,7 @@ class File:
     def devices(self, kernel: str, wait_s: float) -> list[str]:
         return self._lookup.devices(kernel)
 
-    def _read(self, wait_s: float, scopes: Collection[Scope] | None) -> WinnerLookup:
+    def _read(self, wait_s: float, scopes: Collection[KernelOnDevice] | None) -> WinnerLookup:
         self._path.stat()  # where there is no database, no SQL library need be imported
         from tiletune.autotune.store.location import is_export
 
@@ -115,7 +115,7 @@ class Server:
     def stamp(self) -> Hashable:
         return None
 
-    def read(self, wait_s: float, scopes: Collection[Scope] | None = None) -> WinnerLookup:
+    def read(self, wait_s: float, scopes: Collection[KernelOnDevice] | None = None) -> WinnerLookup:
         with _opened(self._url, wait_s) as store:
             self._lookup.refresh(store)
             self._lookup.load(store, scopes)
@@ -133,12 +133,12 @@ class Service:
         self._name = "the service at " + url.rpartition("@")[2]
         self._index = EvidenceIndex()
         self._lookup = WinnerLookup(index=self._index)
-        self._read: set[Scope] = set()
+        self._read: set[KernelOnDevice] = set()
 
     def stamp(self) -> Hashable:
         return None
 
-    def read(self, wait_s: float, scopes: Collection[Scope] | None = None) -> WinnerLookup:
+    def read(self, wait_s: float, scopes: Collection[KernelOnDevice] | None = None) -> WinnerLookup:
         if not scopes:
             query = {} if scopes is None else {"studies": "false"}
             _add_export(self._index, self._download("/v1/winners", query, wait_s), self._name)
@@ -153,7 +153,7 @@ class Service:
             kernels = {each["name"]: each for each in json.loads(body)["items"]}
         return kernels.get(kernel, {}).get("devices", [])
 
-    def snapshot(self, wait_s: float, scope: Scope) -> Snapshot:
+    def snapshot(self, wait_s: float, scope: KernelOnDevice) -> Snapshot:
         """The winners with their trials."""
         from tiletune.autotune.exchange.document import from_document
 

@@ -7,11 +7,11 @@ from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.schema import Schema
 
 
-def stored_name(reference: str, schemas: Mapping[str, Schema]) -> str | None:
+def stored_name(named: str, schemas: Mapping[str, Schema]) -> str | None:
     """The name that the kernel is stored under, which `name=` may have made unlike its function's."""
-    if reference in schemas:
-        return reference
-    place, colon, function = reference.rpartition(":")
+    if named in schemas:
+        return named
+    place, colon, function = named.rpartition(":")
     if not colon:
         return None
     for name, schema in schemas.items():
@@ -22,9 +22,9 @@ def stored_name(reference: str, schemas: Mapping[str, Schema]) -> str | None:
     return function if function in schemas else None
 
 
-def is_elsewhere(reference: str, schema: Schema) -> bool:
+def is_elsewhere(named: str, schema: Schema) -> bool:
     """Whether both say where the kernel is declared, and differ."""
-    places = [target.rpartition(":")[0] for target in (reference, schema.target)]
+    places = [target.rpartition(":")[0] for target in (named, schema.target)]
     return all(places) and not _same_module(*places)
 
 
@@ -38,13 +38,13 @@ def stored_target(schema: Schema) -> str:
     return f"{_in_this_checkout(Path(place), name)}:{name}" if place.endswith(".py") else schema.target
 
 
-def version_at(reference: str, versions: Mapping[str, Schema]) -> str | None:
-    """The version that was last seen where `reference` says that the kernel is declared."""
-    place = reference.rpartition(":")[0]
+def version_at(named: str, versions: Mapping[str, Schema]) -> str | None:
+    """The version that was last seen where `named` says that the kernel is declared."""
+    place = named.rpartition(":")[0]
     here = (
         v
         for v, schema in reversed(list(versions.items()))
-        if schema.target and not is_elsewhere(reference, schema)
+        if schema.target and not is_elsewhere(named, schema)
     )
     return next(here, None) if place else None
 

@@ -30,7 +30,7 @@ class AmbiguousDeviceError(InputError):
         self.choices = choices
 
 
-class Scope(NamedTuple):
+class KernelOnDevice(NamedTuple):
     """All that one look-up reads: a kernel's evidence on a device, by their names."""
 
     kernel: str
@@ -50,8 +50,8 @@ class WinnerLookup:
         self._lock = threading.Lock()
         self._refreshing = threading.Lock()
         self._tuned: set[tuple[str, str]] = set()
-        self._read_to: dict[Scope, int] = {}
-        self._reading: dict[Scope, threading.Lock] = {}
+        self._read_to: dict[KernelOnDevice, int] = {}
+        self._reading: dict[KernelOnDevice, threading.Lock] = {}
         self.position: Position | None = None
         self.refresh()
 
@@ -72,14 +72,14 @@ class WinnerLookup:
                 self._tuned, self.position = tuned, position
         return True
 
-    def load(self, store: "Store", scopes: Iterable[Scope] | None) -> None:
+    def load(self, store: "Store", scopes: Iterable[KernelOnDevice] | None) -> None:
         """Brings these scopes, or all, up to the last `refresh`. One that is slow holds up no other."""
-        for scope in itertools.starmap(Scope, sorted(self._tuned)) if scopes is None else scopes:
+        for scope in itertools.starmap(KernelOnDevice, sorted(self._tuned)) if scopes is None else scopes:
             if scope in self._tuned:
                 with self._reading.setdefault(scope, threading.Lock()):
                     self._catch_up(store, scope)
 
-    def _catch_up(self, store: "Store", scope: Scope) -> None:
+    def _catch_up(self, store: "Store", scope: KernelOnDevice) -> None:
         with self._lock:
             index, read_to, position = self._index, self._read_to, self.position
         if position and read_to.get(scope) != position.revision:
@@ -89,7 +89,7 @@ class WinnerLookup:
                 read_to[scope] = position.revision
 
     @contextmanager
-    def _holding(self, *scopes: Scope) -> Iterator[None]:
+    def _holding(self, *scopes: KernelOnDevice) -> Iterator[None]:
         """The lock, with these scopes read."""
         while True:
             index = self._index
@@ -144,7 +144,7 @@ class WinnerLookup:
             if not choices:
                 return Finding()
             device = choices[0]
-        with self._holding(Scope(kernel, device)):
+        with self._holding(KernelOnDevice(kernel, device)):
             stored = self._index.kernels.get(kernel)
             meant = version or (stored.version if stored else None)
             now = Freshness(lambda: meant, self._index.environments.get(device), triton or None)
@@ -152,7 +152,7 @@ class WinnerLookup:
 
     def find_for_call(self, query: Query, *, exact_only: bool = False) -> Finding:
         """For a running kernel, which knows its own schema, version and environment."""
-        with self._holding(Scope(query.schema.name, query.device)):
+        with self._holding(KernelOnDevice(query.schema.name, query.device)):
             now = Freshness(query.version, query.environment)
             matcher = self._matcher(query.schema, query.device, now, exact_only)
             if query.shape is None:
@@ -161,7 +161,7 @@ class WinnerLookup:
 
     def evidence(self, kernel: str | None = None, device: str | None = None) -> list[ShapeEvidence]:
         """By kernel, then by device. Never of shipped winners."""
-        scopes = (Scope(k, d) for k, d in self._tuned if kernel in (None, k) and device in (None, d))
+        scopes = (KernelOnDevice(k, d) for k, d in self._tuned if kernel in (None, k) and device in (None, d))
         with self._holding(*scopes):
             return [
                 evidence

@@ -59,23 +59,23 @@ class Measurer(MeasurerCalls):
     def load(self, target: str) -> None:
         load(target)
 
-    def prepare(self, inputs: InputsKey) -> str:
+    def prepare(self, inputs_key: InputsKey) -> str:
         """Makes the inputs and the reference's results, unless they are at hand. Returns the version."""
-        version = load(inputs.target).version
-        self._keep_case(inputs)
+        version = load(inputs_key.target).version
+        self._keep_case(inputs_key)
         return version
 
-    def _keep_case(self, inputs: InputsKey) -> None:
-        if inputs in self._cases:
-            self._cases[inputs] = self._cases.pop(inputs)
+    def _keep_case(self, inputs_key: InputsKey) -> None:
+        if inputs_key in self._cases:
+            self._cases[inputs_key] = self._cases.pop(inputs_key)
             return
         while self._cases and (len(self._cases) >= _KEPT_CASES or self._is_crowded()):
             del self._cases[next(iter(self._cases))]
-        kernel = load(inputs.target)
-        moved_bytes = kernel.of_shape(kernel.bytes, inputs.shape) if kernel.bytes else 0
+        kernel = load(inputs_key.target)
+        moved_bytes = kernel.of_shape(kernel.bytes, inputs_key.shape) if kernel.bytes else 0
         for _ in range(2 if _COPIES_TO_CHECK * moved_bytes < self._memory_bytes else 0):
             try:
-                self._cases[inputs] = Case(kernel, inputs.shape, self._device, inputs.seed)
+                self._cases[inputs_key] = Case(kernel, inputs_key.shape, self._device, inputs_key.seed)
                 return
             except Exception as error:
                 if not is_out_of_memory(error):
@@ -83,7 +83,7 @@ class Measurer(MeasurerCalls):
             self._cases.clear()
             gc.collect()
         raise InputError(
-            f"{kernel.schema.name} {str(inputs.shape)[:200]} is too large for the device: "
+            f"{kernel.schema.name} {str(inputs_key.shape)[:200]} is too large for the device: "
             f"checking needs about {_COPIES_TO_CHECK} times the tensors' size, "
             f"and it has {self._memory_bytes / 2**30:.0f} GiB of memory"
         )
@@ -91,35 +91,35 @@ class Measurer(MeasurerCalls):
     def _is_crowded(self) -> bool:
         return self._on_gpu and torch.cuda.memory_allocated() > _KEPT_SHARE_OF_MEMORY * self._memory_bytes
 
-    def release(self, inputs: InputsKey) -> None:
-        self._cases.pop(inputs, None)
+    def release(self, inputs_key: InputsKey) -> None:
+        self._cases.pop(inputs_key, None)
 
-    def call_signature(self, inputs: InputsKey) -> str | None:
-        case = self._cases[inputs]
+    def call_signature(self, inputs_key: InputsKey) -> str | None:
+        case = self._cases[inputs_key]
         return (
             None
             if case.kernel.key
             else case.kernel.call_signature(case.arguments.args, case.arguments.kwargs)
         )
 
-    def compile_jobs(self, inputs: InputsKey, configs: Sequence[Config]) -> list[list[bytes]]:
-        case = self._cases[inputs]
+    def compile_jobs(self, inputs_key: InputsKey, configs: Sequence[Config]) -> list[list[bytes]]:
+        case = self._cases[inputs_key]
         jobs = [pending_compiles(functools.partial(case.launch, config)) for config in configs]
         case.restore()
         self._synchronize()
         return jobs
 
-    def trial(self, inputs: InputsKey, config: Config, best_us: float | None) -> TrialReply:
+    def trial(self, inputs_key: InputsKey, config: Config, best_us: float | None) -> TrialReply:
         """Checks a configuration and, if it is right, times it quickly."""
         try:
-            error, timing = self._check_and_time(self._cases[inputs], config, best_us)
+            error, timing = self._check_and_time(self._cases[inputs_key], config, best_us)
         except MismatchError as mismatch:
             trial = Trial(config, Status.WRONG, error=mismatch.error, detail=str(mismatch))
             return TrialReply(trial, spoiled=isinstance(mismatch, OutOfBoundsError))
         except Exception as failure:
             if is_out_of_memory(failure) and len(self._cases) > 1:
-                self._cases = {inputs: self._cases[inputs]}
-                return self.trial(inputs, config, best_us)
+                self._cases = {inputs_key: self._cases[inputs_key]}
+                return self.trial(inputs_key, config, best_us)
             try:
                 self._synchronize()
             except RuntimeError as fault:
@@ -148,20 +148,22 @@ class Measurer(MeasurerCalls):
     def _runner(self, case: Case, config: Config) -> Runner:
         return self._stopwatch.prepare(functools.partial(case.launch, config), case.reset)
 
-    def race(self, inputs: InputsKey, configs: Sequence[Config], peers: bool, thorough: bool) -> Race:
+    def race(self, inputs_key: InputsKey, configs: Sequence[Config], peers: bool, thorough: bool) -> Race:
         """Times checked configurations against each other. `thorough` adds slow baselines, and the probes."""
-        case = self._cases[inputs]
-        kept = self._peers(case, thorough) if peers else {}
+        case = self._cases[inputs_key]
+        peer_calls = self._peers(case, thorough) if peers else {}
 
         def runners(ours: Case) -> dict[Any, Runner]:
             theirs: dict[Any, Runner] = {
-                name: self._stopwatch.prepare(call, case.reset) for name, call in kept.items()
+                name: self._stopwatch.prepare(call, case.reset) for name, call in peer_calls.items()
             }
             return {config: self._runner(ours, config) for config in configs} | theirs
 
         probes = {}
         if self._on_gpu:
-            moved_bytes = case.kernel.of_shape(case.kernel.bytes, inputs.shape) if case.kernel.bytes else None
+            moved_bytes = (
+                case.kernel.of_shape(case.kernel.bytes, inputs_key.shape) if case.kernel.bytes else None
+            )
             probes = {"yardstick": self._probes.yardstick} | (
                 self._probes.of_size(moved_bytes) if thorough else {}
             )
@@ -173,7 +175,7 @@ class Measurer(MeasurerCalls):
         probed = {name: timings[name,] for name in probes}
         return Race(
             {config: timings[config] for config in configs},
-            {name: timings[name] for name in kept},
+            {name: timings[name] for name in peer_calls},
             probed,
             probed.pop("yardstick").latency_us if probed else None,
             *(self._probes.clocks() if self._on_gpu else (None, "")),

@@ -57,8 +57,8 @@ class Preparer(PreparerCalls):
             named = kernel.rivals(shape, device) if kernel.rivals else {}
             rivals = {name: kernel.complete(knobs, shape, device) for name, knobs in named.items()}
         configs += {c: None for c in rivals.values() if c.is_among(fixed) and c not in configs}
-        ranked, workload = shortlist is not None, self.workload(target, shape)
-        return SearchPlan(configs, ranked, default, workload, is_sample, rivals, len(kernel.refinements))
+        ranked = shortlist is not None
+        return SearchPlan(configs, ranked, default, is_sample, rivals, len(kernel.refinements))
 
     def refined(
         self,

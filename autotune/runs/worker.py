@@ -87,7 +87,7 @@ class QueueWorker:
         return claim is not None
 
     def _carry_out(self, run: Run, claim: Claim) -> str:
-        job = ClaimedRun(
+        claimed = ClaimedRun(
             self._store, self._pool, self._permitted, run.id, RunRequest.from_json(run.request or {})
         )
         heartbeat = Heartbeat(self._runs, self._pool, self._me, claim, run.progress, self._stop)
@@ -95,15 +95,17 @@ class QueueWorker:
             if claim.deaths >= MOST_DEATHS:
                 raise TiletuneError(f"given up: {claim.deaths} workers died or lost the database during it")
             with heartbeat:
-                results = job.carry_out(heartbeat)
+                results = claimed.carry_out(heartbeat)
         except StoreError:
             raise  # the lease runs out, and the run goes on when the database is back
         except Exception as error:
             if heartbeat.called_off:
-                self._runs.release(claim, heartbeat.progress, job.results_so_far())
+                self._runs.release(claim, heartbeat.progress, claimed.results_so_far())
                 return "stopped"
             self._check_pool()
-            self._runs.finish(claim, RunState.FAILED, heartbeat.progress, job.results_so_far(), _cause(error))
+            self._runs.finish(
+                claim, RunState.FAILED, heartbeat.progress, claimed.results_so_far(), _cause(error)
+            )
             return f"failed: {error}"
         note = "" if results else "no winner is stored for it"
         progress = dataclasses.replace(heartbeat.progress, done=heartbeat.progress.total, note=note)

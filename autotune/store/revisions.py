@@ -28,7 +28,7 @@ class Position(NamedTuple):
     mark: Hashable = None
 
 
-class Progress(NamedTuple):
+class News(NamedTuple):
     """Shapes with a revision after `since` are news. Where it is 0, all that the reader holds is void."""
 
     since: int
@@ -39,7 +39,7 @@ def current(connection: sa.Connection) -> int:
     return connection.execute(_CURRENT).scalar_one()
 
 
-def follow(connection: sa.Connection, known: Position) -> Progress:
+def follow(connection: sa.Connection, known: Position) -> News:
     """A reader starts again if the database was replaced or restored, or if it has fallen far behind."""
     if not _has_marks(connection):  # an older schema, opened read-only: only the file can tell
         position = Position(current(connection), connection.info.get("stamp"))
@@ -51,7 +51,7 @@ def follow(connection: sa.Connection, known: Position) -> Progress:
             and position.revision > known.revision
             and connection.scalar(_MARK, {"slot": known.revision % _MARKS_KEPT}) == known.mark
         )
-    return Progress(known.revision if goes_on else 0, position)
+    return News(known.revision if goes_on else 0, position)
 
 
 def advance(connection: sa.Connection, shape_ids: Sequence[int] = ()) -> None:

@@ -28,7 +28,7 @@ from tiletune.autotune.store.database import Database
 from tiletune.autotune.store.location import locate
 from tiletune.autotune.store.opening import open_database
 from tiletune.autotune.store.queue import RunQueue
-from tiletune.autotune.store.revisions import Position, Progress
+from tiletune.autotune.store.revisions import News, Position
 from tiletune.autotune.store.stats.stats import Stats
 from tiletune.autotune.store.studies import StudyIds
 from tiletune.autotune.store.trials import Addition, append
@@ -246,7 +246,7 @@ class Store:
         with self._database.reading() as connection:
             return revisions.current(connection)
 
-    def follow(self, known: Position | None) -> Progress:
+    def follow(self, known: Position | None) -> News:
         """Where the database stands, and from which revision a reader at `known` must read."""
         with self._database.reading() as connection:
             return revisions.follow(connection, known or Position())

@@ -106,21 +106,21 @@ def _bench(
     session: ShapeSession, lookup: WinnerLookup, empty: WinnerLookup, limits: Limits | None
 ) -> Benchmark:
     study, kernel = session.study, session.request.kernel
-    call = Query(kernel.schema, lambda: kernel.version, study.device.name, study.environment, study.shape)
-    answer, shipped = lookup.find_for_call(call).answer, empty.find_for_call(call).answer
+    query = Query(kernel.schema, lambda: kernel.version, study.device.name, study.environment, study.shape)
+    answer, shipped = lookup.find_for_call(query).answer, empty.find_for_call(query).answer
     given = {"default": Config(), "untuned": shipped.config if shipped else Config()}
     given |= {"winner": answer.config} if answer else {}
     configs = {role: session.complete(config) for role, config in given.items()}
-    with session.inputs(FINAL_SEED) as inputs:
-        checked = session.check(inputs, list(dict.fromkeys(configs.values())), Phase.SCREEN)
-        trials, race = session.race(inputs, checked, thorough=True)
+    with session.inputs(FINAL_SEED) as inputs_key:
+        checked = session.check(inputs_key, list(dict.fromkeys(configs.values())), Phase.SCREEN)
+        trials, race = session.race(inputs_key, checked, thorough=True)
         by_config = {trial.config: trial for trial in trials}
         broken = None
         # A winner from another shape, or from the package, is only borrowed: it is not on trial here.
         if answer and not answer.winner.shipped and answer.winner.study.shape == study.shape:
             served = by_config[configs["winner"]]
             session.record([trial for trial in trials if trial is not served])
-            broken = _judge(session, inputs, answer.winner, served)
+            broken = _judge(session, inputs_key, answer.winner, served)
         else:
             session.record(trials)
     default = {"default": race.configs[configs["default"]]} if configs["default"] in race.configs else {}
@@ -130,7 +130,7 @@ def _bench(
     return Benchmark(session.request, study, workload, answer, ours, race.peers, race.probes, limits, broken)
 
 
-def _judge(session: ShapeSession, inputs: InputsKey, winner: Winner, trial: Trial) -> Validation | None:
+def _judge(session: ShapeSession, inputs_key: InputsKey, winner: Winner, trial: Trial) -> Validation | None:
     """Stores the winner's trial. One that fails is withdrawn and replaced, as in a validation."""
     if trial.ok:
         # A stale winner stays stale until a validation has judged its speed.
@@ -139,7 +139,7 @@ def _judge(session: ShapeSession, inputs: InputsKey, winner: Winner, trial: Tria
     elif trial.status is not Status.TIMEOUT:  # the benchmark's limit may be shorter than the tuner's was
         failure = dataclasses.replace(trial, phase=Phase.VALIDATION)
         session.record([failure])
-        validation = replace_broken(session, inputs, winner, failure)
+        validation = replace_broken(session, inputs_key, winner, failure)
         session.store.record_validation(validation, session.run)
         return validation
     return None

@@ -27,17 +27,17 @@ def hold_finals(
     if not ranked:
         return
     failed = {config for config in rivals.values() if config in latest and not latest[config].ok}
-    with session.inputs(FINAL_SEED) as inputs:
+    with session.inputs(FINAL_SEED) as inputs_key:
         while ranked:
             device = session.worker.device
             finalists = evidence.finalists(ranked, device)
             leaders, ranked = set(finalists), ranked[len(finalists) :]
-            standing = [config for config in rivals.values() if config not in failed]
+            sound_rivals = [config for config in rivals.values() if config not in failed]
             finalists += [] if incumbent is None or incumbent in failed else [incumbent]
-            finalists += [config for config in standing if config in latest and not device.simulated]
-            entrants = list(dict.fromkeys(finalists + standing))
-            trials, race = session.race(inputs, session.check(inputs, entrants, Phase.FINAL))
-            ours = _checked_elsewhere(session, inputs, [t for t in trials if t.config in finalists])
+            finalists += [config for config in sound_rivals if config in latest and not device.simulated]
+            entrants = list(dict.fromkeys(finalists + sound_rivals))
+            trials, race = session.race(inputs_key, session.check(inputs_key, entrants, Phase.FINAL))
+            ours = _checked_elsewhere(session, inputs_key, [t for t in trials if t.config in finalists])
             faults = [t for t in trials if t.config not in finalists and evidence.is_fault(t)]
             session.record([*ours, *faults])
             passed = {trial.config for trial in ours if trial.ok}
@@ -51,12 +51,12 @@ def hold_finals(
             ranked = [trial for trial in ranked if trial.config not in failed]
 
 
-def _checked_elsewhere(session: ShapeSession, inputs: InputsKey, trials: Sequence[Trial]) -> list[Trial]:
+def _checked_elsewhere(session: ShapeSession, inputs_key: InputsKey, trials: Sequence[Trial]) -> list[Trial]:
     """The round, after its fastest have been checked on the kernel's other shapes until one passed."""
     outcome = {trial.config: trial for trial in trials}
     # Of two that are equally fast, the one with the greater uid wins.
     for trial in sorted(trials, key=lambda t: (-(t.latency_us or math.inf), t.uid), reverse=True):
-        outcome[trial.config] = session.check_elsewhere(inputs, trial)
+        outcome[trial.config] = session.check_elsewhere(inputs_key, trial)
         if outcome[trial.config].ok:
             break
     return list(outcome.values())

@@ -88,16 +88,16 @@ class ShapeSession:
     @contextlib.contextmanager
     def inputs(self, seed: int) -> Iterator[InputsKey]:
         """Makes inputs and opens the study, so that a declaration that fails stores nothing."""
-        inputs = InputsKey(self._target, self.request.shape, seed)
-        signature = self.worker.call_signature(inputs)
+        inputs_key = InputsKey(self._target, self.request.shape, seed)
+        signature = self.worker.call_signature(inputs_key)
         workload = self.workload()
         self.store.save_kernel(self.request.kernel.schema, self.request.kernel.version)
         self.store.note_device(self.worker.device, self.worker.environment)
         self.store.open_study(
             self.study, dataclasses.replace(workload, name=self.request.name, call_signature=signature)
         )
-        yield inputs
-        self.worker.release(inputs)
+        yield inputs_key
+        self.worker.release(inputs_key)
 
     def record(self, trials: Sequence[Trial]) -> None:
         self.store.record(self.study, trials, self.run)
@@ -110,39 +110,41 @@ class ShapeSession:
         return verdict
 
     def check(
-        self, inputs: InputsKey, configs: Sequence[Config], phase: Phase, timeout_s: float | None = None
+        self, inputs_key: InputsKey, configs: Sequence[Config], phase: Phase, timeout_s: float | None = None
     ) -> list[Trial]:
         """Compiles and checks each configuration, in the order given. Stores nothing."""
-        trials = self.pool.check(self.worker, inputs, configs, timeout_s or self.pool.timeout_s)
+        trials = self.pool.check(self.worker, inputs_key, configs, timeout_s or self.pool.timeout_s)
         return [dataclasses.replace(trial, phase=phase) for trial in trials]
 
-    def check_winner(self, inputs: InputsKey, config: Config, phase: Phase, tuned: Trial) -> Trial:
+    def check_winner(self, inputs_key: InputsKey, config: Config, phase: Phase, tuned: Trial) -> Trial:
         """One that runs out of a short limit gets the full one, so that only a hang counts against it."""
-        (trial,) = self.check(inputs, [config], phase)
+        (trial,) = self.check(inputs_key, [config], phase)
         needed_s = max(tuned.timeout_s or 0.0, evidence.USUAL_TIMEOUT_S)
         if evidence.is_cut_short(trial, needed_s):
-            (trial,) = self.check(inputs, [config], phase, needed_s)
-        return self.check_elsewhere(inputs, trial, max(needed_s, self.pool.timeout_s))
+            (trial,) = self.check(inputs_key, [config], phase, needed_s)
+        return self.check_elsewhere(inputs_key, trial, max(needed_s, self.pool.timeout_s))
 
-    def check_elsewhere(self, inputs: InputsKey, trial: Trial, timeout_s: float | None = None) -> Trial:
-        return self.pool.check_elsewhere(self.worker, inputs, trial, timeout_s or self.pool.timeout_s)
+    def check_elsewhere(self, inputs_key: InputsKey, trial: Trial, timeout_s: float | None = None) -> Trial:
+        return self.pool.check_elsewhere(self.worker, inputs_key, trial, timeout_s or self.pool.timeout_s)
 
     def race(
-        self, inputs: InputsKey, checked: Sequence[Trial], thorough: bool = False
+        self, inputs_key: InputsKey, checked: Sequence[Trial], thorough: bool = False
     ) -> tuple[list[Trial], Race]:
         """Times the trials that passed against each other and the baselines, and gives them those figures."""
         passed = [trial.config for trial in checked if trial.ok]
         if not passed:
             return list(checked), Race({})
         try:
-            race = self.worker.race(inputs, passed, self.pool.timeout_s, peers=True, thorough=thorough)
+            race = self.worker.race(inputs_key, passed, self.pool.timeout_s, peers=True, thorough=thorough)
         except WorkerLostError:  # a baseline or a configuration fails now and then: find out which
-            return [self._race_alone(inputs, trial) if trial.ok else trial for trial in checked], Race({})
+            return [self._race_alone(inputs_key, trial) if trial.ok else trial for trial in checked], Race({})
         return [_timed(trial, race) if trial.ok else trial for trial in checked], race
 
-    def _race_alone(self, inputs: InputsKey, trial: Trial) -> Trial:
+    def _race_alone(self, inputs_key: InputsKey, trial: Trial) -> Trial:
         try:
-            return _timed(trial, self.worker.race(inputs, [trial.config], self.pool.timeout_s, peers=False))
+            return _timed(
+                trial, self.worker.race(inputs_key, [trial.config], self.pool.timeout_s, peers=False)
+            )
         except WorkerLostError as lost:
             return Trial(trial.config, lost.status, trial.phase, detail=f"when run again and again: {lost}")
 

@@ -16,7 +16,7 @@ from tiletune.autotune.values.schema import Schema
 from tiletune.autotune.values.work import LoadedKernel
 from tiletune.autotune.workers.pool import WorkerPool
 
-Load = Callable[[str], LoadedKernel]
+LoadKernel = Callable[[str], LoadedKernel]
 
 
 def load_named(pool: WorkerPool, stored: Schema) -> LoadedKernel:
@@ -43,7 +43,7 @@ def is_set_aside(winner: Winner, kernel: LoadedKernel) -> bool:
 
 
 def shapes_where_nothing_passed(
-    lookup: WinnerLookup, pool: WorkerPool, load: Load, kernel: str | None = None
+    lookup: WinnerLookup, pool: WorkerPool, load: LoadKernel, kernel: str | None = None
 ) -> list[Failure]:
     """A fault of today's code for each. They have never had a winner to check, and a call there raises."""
     found = []
@@ -58,7 +58,11 @@ def shapes_where_nothing_passed(
 
 
 def winners_to_check(
-    lookup: WinnerLookup, pool: WorkerPool, load: Load, kernel: str | None = None, device: str | None = None
+    lookup: WinnerLookup,
+    pool: WorkerPool,
+    load: LoadKernel,
+    kernel: str | None = None,
+    device: str | None = None,
 ) -> list[Winner]:
     """One for each shape that has had any: today's version's, even if withdrawn, or else another's."""
     groups: dict[tuple[str, Device], list[ShapeEvidence]] = defaultdict(list)
@@ -72,7 +76,7 @@ def winners_to_check(
     ]
 
 
-def _if_loadable(load: Load, name: str) -> LoadedKernel | None:
+def _if_loadable(load: LoadKernel, name: str) -> LoadedKernel | None:
     try:
         return load(name)
     except StoreError:

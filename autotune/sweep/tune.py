@@ -164,13 +164,15 @@ class Sweep:
     ) -> None:
         """The way of a trial: propose, compile, check, time, store."""
         batch = self.batch * (8 if self._is_exhaustive else 1)
-        with session.inputs(SCREEN_SEED) as inputs:
+        with session.inputs(SCREEN_SEED) as inputs_key:
             while configs := strategy.propose(batch):
                 self._compiled[session.study.kernel].update(configs)
-                for ready in session.pool.compiled(session.worker, inputs, configs, session.pool.timeout_s):
+                for ready in session.pool.compiled(
+                    session.worker, inputs_key, configs, session.pool.timeout_s
+                ):
                     best_us = min((t.latency_us or math.inf for t in latest.values()), default=math.inf)
                     trial = (
-                        session.worker.trial(inputs, ready, session.pool.timeout_s, best_us)
+                        session.worker.trial(inputs_key, ready, session.pool.timeout_s, best_us)
                         if isinstance(ready, Config)
                         else ready
                     )
@@ -263,10 +265,10 @@ def _check_incumbent(session: ShapeSession, candidates: set[Config]) -> tuple[Co
         config = config if config in candidates else session.complete(config)
     except InputError:  # `where` has come to forbid it
         return None, None
-    with session.inputs(FINAL_SEED) as inputs:
-        trial = session.check_winner(inputs, config, Phase.FINAL, leader.trial)
+    with session.inputs(FINAL_SEED) as inputs_key:
+        trial = session.check_winner(inputs_key, config, Phase.FINAL, leader.trial)
         if trial.ok != stands:
-            (trial,), _ = session.race(inputs, [trial])
+            (trial,), _ = session.race(inputs_key, [trial])
             session.record([trial])
             if stands and not trial.ok:
                 session.record_broken(leader, trial)

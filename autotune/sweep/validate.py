@@ -9,7 +9,7 @@ from typing import Any
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.progress import Observer, Report, for_each
 from tiletune.autotune.sweep.session import ShapeRequest, ShapeSession
-from tiletune.autotune.sweep.subjects import Load, excuse_for, is_set_aside
+from tiletune.autotune.sweep.subjects import LoadKernel, excuse_for, is_set_aside
 from tiletune.autotune.sweep.tune import Options, Sweep
 from tiletune.autotune.values.errors import InputError, KernelError, StoreError, TiletuneError
 from tiletune.autotune.values.evidence import is_fault
@@ -28,7 +28,7 @@ def validate(
     pool: WorkerPool,
     winners: Sequence[Winner],
     run: int | None,
-    load: Load,
+    load: LoadKernel,
     *,
     retune: bool = False,
     observer: Observer | None = None,
@@ -90,14 +90,14 @@ def _retuned(sweep: Sweep, session: ShapeSession, report: Report, validation: Va
 
 def _validate(session: ShapeSession, winner: Winner) -> Validation:
     before = tuned_figure(winner, _history(session, winner))
-    with session.inputs(2 + secrets.randbits(31)) as inputs:
+    with session.inputs(2 + secrets.randbits(31)) as inputs_key:
 
         def check(config: Config) -> Trial:
-            return session.check_winner(inputs, config, Phase.VALIDATION, winner.trial)
+            return session.check_winner(inputs_key, config, Phase.VALIDATION, winner.trial)
 
-        trial = _run_again(session, inputs, winner.trial.config, check, before)
+        trial = _run_again(session, inputs_key, winner.trial.config, check, before)
         if not trial.ok:
-            return replace_broken(session, inputs, winner, trial)
+            return replace_broken(session, inputs_key, winner, trial)
     if session.worker.device.simulated:
         return Validation(winner, Verdict.SAME, "right in the interpreter", session.study, trial)
     ratio = round(change(before, trial), 4)
@@ -105,11 +105,13 @@ def _validate(session: ShapeSession, winner: Winner) -> Validation:
     return Validation(winner, verdict_for(ratio), detail, session.study, trial, ratio)
 
 
-def replace_broken(session: ShapeSession, inputs: InputsKey, winner: Winner, failure: Trial) -> Validation:
+def replace_broken(
+    session: ShapeSession, inputs_key: InputsKey, winner: Winner, failure: Trial
+) -> Validation:
     """The verdict on a winner that a stored `failure` has withdrawn, with the successor that was found."""
     verdict = session.record_broken(winner, failure)
     try:
-        return dataclasses.replace(verdict, replacement=_successor(session, inputs, winner, failure))
+        return dataclasses.replace(verdict, replacement=_successor(session, inputs_key, winner, failure))
     except (InputError, KernelError) as error:  # the verdict stands, and must not become a skip
         return dataclasses.replace(verdict, detail=f"{verdict.detail}; no other could be run: {error}")
 
@@ -121,7 +123,7 @@ def _history(session: ShapeSession, winner: Winner) -> list[tuple[Study, Trial]]
 
 def _run_again(
     session: ShapeSession,
-    inputs: InputsKey,
+    inputs_key: InputsKey,
     stored: Config,
     check: Callable[[Config], Trial],
     before: Trial | None = None,
@@ -138,11 +140,11 @@ def _run_again(
     checked = [check(config)]
     default = session.complete(Config()) if checked[0].ok else config
     if default != config and _needs_baseline(session, default):
-        checked += session.check(inputs, [default], Phase.VALIDATION)
-    (trial, *_), race = session.race(inputs, checked)
+        checked += session.check(inputs_key, [default], Phase.VALIDATION)
+    (trial, *_), race = session.race(inputs_key, checked)
     timed = before and trial.ok and not session.worker.device.simulated
     if timed and before and verdict_for(change(before, trial)) is not Verdict.SAME:
-        (second, *_), second_race = session.race(inputs, checked)
+        (second, *_), second_race = session.race(inputs_key, checked)
         if not second.ok or abs(change(before, second) - 1) < abs(change(before, trial) - 1):
             trial, race = second, second_race
     session.record([trial, *filter(is_fault, checked[1:])])
@@ -160,7 +162,7 @@ def _needs_baseline(session: ShapeSession, default: Config) -> bool:
     return not fails and all(winner.study != study for winner in (*evidence.winners, *evidence.withdrawn))
 
 
-def _successor(session: ShapeSession, inputs: InputsKey, broken: Winner, failure: Trial) -> Config | None:
+def _successor(session: ShapeSession, inputs_key: InputsKey, broken: Winner, failure: Trial) -> Config | None:
     """The fastest of the other stored configurations that passes a check now."""
     passed = {trial.config: trial for _, trial in _history(session, broken) if trial.ok}
     for config in (broken.trial.config, failure.config):
@@ -175,10 +177,10 @@ def _successor(session: ShapeSession, inputs: InputsKey, broken: Winner, failure
     tries += [config for config in ranked if config in failing]
 
     def check(config: Config) -> Trial:
-        return session.check_winner(inputs, config, Phase.VALIDATION, broken.trial)
+        return session.check_winner(inputs_key, config, Phase.VALIDATION, broken.trial)
 
     for config in tries[:_SUCCESSORS_TRIED]:
-        if (trial := _run_again(session, inputs, config, check)).ok:
+        if (trial := _run_again(session, inputs_key, config, check)).ok:
             return trial.config
     return None
 

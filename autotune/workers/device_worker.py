@@ -55,51 +55,53 @@ class DeviceWorker:
         self,
         timeout_s: float,
         method: Callable[Concatenate[MeasurerCalls, InputsKey, P], R],
-        inputs: InputsKey,
+        inputs_key: InputsKey,
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> R:
         try:
-            version = self.process.call(SETUP_TIMEOUT_S, MeasurerCalls.prepare, inputs)
+            version = self.process.call(SETUP_TIMEOUT_S, MeasurerCalls.prepare, inputs_key)
         except WorkerLostError as lost:
-            raise KernelError(f"`inputs` or `reference` failed for {inputs.shape}: {lost}") from None
+            raise KernelError(f"`inputs` or `reference` failed for {inputs_key.shape}: {lost}") from None
         # A worker that replaces a lost one imports the kernel again, and must not measure other code.
-        if self.versions.setdefault(inputs.target, version) != version:
-            raise KernelError(f"{inputs.target} was changed during the run: start it again")
-        return self.process.call(timeout_s, method, inputs, *args, **kwargs)
+        if self.versions.setdefault(inputs_key.target, version) != version:
+            raise KernelError(f"{inputs_key.target} was changed during the run: start it again")
+        return self.process.call(timeout_s, method, inputs_key, *args, **kwargs)
 
     def preload(self, target: str) -> None:
         with self._lock:
             self.process.call(SETUP_TIMEOUT_S, MeasurerCalls.load, target)
 
-    def call_signature(self, inputs: InputsKey) -> str | None:
+    def call_signature(self, inputs_key: InputsKey) -> str | None:
         with self._alone():
-            return self._call(SETUP_TIMEOUT_S, MeasurerCalls.call_signature, inputs)
+            return self._call(SETUP_TIMEOUT_S, MeasurerCalls.call_signature, inputs_key)
 
     def compile_jobs(
-        self, inputs: InputsKey, configs: Sequence[Config], timeout_s: float
+        self, inputs_key: InputsKey, configs: Sequence[Config], timeout_s: float
     ) -> list[list[bytes]]:
         if self.device.simulated:
             return [[] for _ in configs]
         with self._alone():
             try:
-                return self._call(timeout_s, MeasurerCalls.compile_jobs, inputs, configs)
+                return self._call(timeout_s, MeasurerCalls.compile_jobs, inputs_key, configs)
             except WorkerLostError:  # a launcher itself is at fault, and its trial will show which
                 return [[] for _ in configs]
 
     def trial(
-        self, inputs: InputsKey, config: Config, timeout_s: float, best_us: float | None = None
+        self, inputs_key: InputsKey, config: Config, timeout_s: float, best_us: float | None = None
     ) -> Trial:
         with self._alone():
             used = self.process.trials > 0
-            trial = self._attempt(inputs, config, timeout_s, best_us)
+            trial = self._attempt(inputs_key, config, timeout_s, best_us)
             if trial.status is Status.CRASHED and used:  # an earlier trial may have damaged the worker
-                trial = self._attempt(inputs, config, timeout_s, best_us)
+                trial = self._attempt(inputs_key, config, timeout_s, best_us)
         return dataclasses.replace(trial, timeout_s=timeout_s)
 
-    def _attempt(self, inputs: InputsKey, config: Config, timeout_s: float, best_us: float | None) -> Trial:
+    def _attempt(
+        self, inputs_key: InputsKey, config: Config, timeout_s: float, best_us: float | None
+    ) -> Trial:
         try:
-            outcome = self._call(timeout_s, MeasurerCalls.trial, inputs, config, best_us)
+            outcome = self._call(timeout_s, MeasurerCalls.trial, inputs_key, config, best_us)
         except WorkerLostError as lost:
             return Trial(config, lost.status, detail=str(lost))
         self.process.trials += 1
@@ -109,7 +111,7 @@ class DeviceWorker:
 
     def race(
         self,
-        inputs: InputsKey,
+        inputs_key: InputsKey,
         configs: Sequence[Config],
         timeout_s: float,
         peers: bool,
@@ -117,12 +119,12 @@ class DeviceWorker:
     ) -> Race:
         with self._alone():
             return self._call(
-                max(SETUP_TIMEOUT_S, timeout_s), MeasurerCalls.race, inputs, configs, peers, thorough
+                max(SETUP_TIMEOUT_S, timeout_s), MeasurerCalls.race, inputs_key, configs, peers, thorough
             )
 
-    def release(self, inputs: InputsKey) -> None:
+    def release(self, inputs_key: InputsKey) -> None:
         with self._lock:
-            self.process.call(SETUP_TIMEOUT_S, MeasurerCalls.release, inputs)
+            self.process.call(SETUP_TIMEOUT_S, MeasurerCalls.release, inputs_key)
 
     def limits(self) -> Limits | None:
         with self._alone():

@@ -108,12 +108,12 @@ class WorkerPool:
                 self._users[worker] -= 1
 
     def compiled(
-        self, worker: DeviceWorker, inputs: InputsKey, configs: Sequence[Config], timeout_s: float
+        self, worker: DeviceWorker, inputs_key: InputsKey, configs: Sequence[Config], timeout_s: float
     ) -> Iterator[Config | Trial]:
         """Compiles on all cores. Yields each configuration when it is ready, or the trial of its failure."""
         waiting = {
-            config: [self.compilers.submit(inputs.target, job, timeout_s) for job in jobs]
-            for config, jobs in zip(configs, worker.compile_jobs(inputs, configs, timeout_s), strict=True)
+            config: [self.compilers.submit(inputs_key.target, job, timeout_s) for job in jobs]
+            for config, jobs in zip(configs, worker.compile_jobs(inputs_key, configs, timeout_s), strict=True)
         }
         finished = as_completed({future for futures in waiting.values() for future in futures})
         while waiting:
@@ -127,25 +127,27 @@ class WorkerPool:
                 )
 
     def check(
-        self, worker: DeviceWorker, inputs: InputsKey, configs: Sequence[Config], timeout_s: float
+        self, worker: DeviceWorker, inputs_key: InputsKey, configs: Sequence[Config], timeout_s: float
     ) -> list[Trial]:
         """Compiles and checks each configuration. The trials come in the order given."""
-        compiled = self.compiled(worker, inputs, configs, timeout_s)
-        trials = (worker.trial(inputs, c, timeout_s) if isinstance(c, Config) else c for c in compiled)
+        compiled = self.compiled(worker, inputs_key, configs, timeout_s)
+        trials = (worker.trial(inputs_key, c, timeout_s) if isinstance(c, Config) else c for c in compiled)
         by_config = {trial.config: trial for trial in trials}
         return [by_config[config] for config in configs]
 
     def check_elsewhere(
-        self, worker: DeviceWorker, inputs: InputsKey, trial: Trial, timeout_s: float
+        self, worker: DeviceWorker, inputs_key: InputsKey, trial: Trial, timeout_s: float
     ) -> Trial:
         """`trial`, unless it fails on one of the other shapes that its kernel wants a winner checked on."""
-        shapes = self.prepare(PreparerCalls.other_shapes, inputs.target, inputs.shape) if trial.ok else []
+        shapes = (
+            self.prepare(PreparerCalls.other_shapes, inputs_key.target, inputs_key.shape) if trial.ok else []
+        )
 
         def check(shape: Shape) -> Trial:
-            there = replace(inputs, shape=shape)
+            there = replace(inputs_key, shape=shape)
             (seen,) = self.check(worker, there, [trial.config], timeout_s)
             worker.release(there)
-            change = Shape(item for item in shape.items() if item not in inputs.shape.items())
+            change = Shape(item for item in shape.items() if item not in inputs_key.shape.items())
             return replace(seen, phase=trial.phase, detail=f"with {change}: {seen.detail}")
 
         with ThreadPoolExecutor() as threads:  # so that their compiles overlap

@@ -42,8 +42,8 @@ def start_run(
     ] = None,
 ) -> Response:
     """Queues a run. It is kept in the database, so it outlives the service and any worker."""
-    order, runs = _order(current_winners(request), body), request.app.state.store.queue
-    run_id = runs.submit(order.to_json(), idempotency_key or None, MAX_QUEUED_RUNS)
+    asked, runs = _run_request(current_winners(request), body), request.app.state.store.queue
+    run_id = runs.submit(asked.to_json(), idempotency_key or None, MAX_QUEUED_RUNS)
     return JsonResponse(_document(request, run_id), 202, {"Location": f"/v1/runs/{run_id}"})
 
 
@@ -83,7 +83,7 @@ def _document(request: Request, run_id: int) -> dict[str, Any]:
     return report.whole(run, runs.workers(), request.app.state.worker_fault())
 
 
-def _order(lookup: WinnerLookup, body: models.NewRun) -> RunRequest:
+def _run_request(lookup: WinnerLookup, body: models.NewRun) -> RunRequest:
     if body.kind == "tune" and not (body.kernel and body.shapes):
         raise InputError("a tune run needs kernel and shapes")
     if body.kind == "tune" and body.retune:

@@ -37,9 +37,9 @@ def check(kernel: Any, /, *, configs: Iterable[Mapping[str, Any]] | None = None,
         for device in pool.devices:
             with pool.worker(device) as worker:
                 chosen, required = _chosen(pool, worker, loaded, parsed, configs)
-                inputs = InputsKey(loaded.schema.target, parsed, seed=0)
-                trials = pool.check(worker, inputs, chosen, pool.timeout_s)
-                trials = [pool.check_elsewhere(worker, inputs, trial, pool.timeout_s) for trial in trials]
+                inputs_key = InputsKey(loaded.schema.target, parsed, seed=0)
+                trials = pool.check(worker, inputs_key, chosen, pool.timeout_s)
+                trials = [pool.check_elsewhere(worker, inputs_key, trial, pool.timeout_s) for trial in trials]
             subject = f"{loaded.schema.name} {parsed} on {device.name}"
             failed = [trial for trial in trials if not trial.ok]
             if any(trial.status is not Status.UNFIT or trial.config in required for trial in failed):

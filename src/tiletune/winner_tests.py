@@ -85,26 +85,26 @@ class WinnerTest(_ShapeTest):
             pytest.skip(excuse)
         kernel = self.parent.load(study.kernel)
         try:
-            inputs = InputsKey(kernel.schema.target, kernel.schema.parse(study.shape), _SEED)
+            inputs_key = InputsKey(kernel.schema.target, kernel.schema.parse(study.shape), _SEED)
         except InputError as error:
             if (study.kernel, kernel.version) in self.parent.tuned:
                 pytest.skip(f"the kernel has been tuned with other fields since: {error}")
             raise
-        if not (trial := self._check(inputs, winner.trial.config)).ok:
+        if not (trial := self._check(inputs_key, winner.trial.config)).ok:
             pytest.fail(f"{trial.config} is now {trial.status}: {trial.detail}", pytrace=False)
-        if is_set_aside(winner, kernel) and is_fault(trial := self._check(inputs, Config())):
+        if is_set_aside(winner, kernel) and is_fault(trial := self._check(inputs_key, Config())):
             pytest.fail(
                 "the kernel has changed, so calls lack its winner until `tiletune validate` is run, "
                 f"and the default, {trial.config}, is {trial.status}: {trial.detail}",
                 pytrace=False,
             )
 
-    def _check(self, inputs: InputsKey, knobs: Config) -> Trial:
+    def _check(self, inputs_key: InputsKey, knobs: Config) -> Trial:
         pool, device = self.parent.pool, self._winner.study.device
-        config = pool.prepare(PreparerCalls.complete, inputs.target, inputs.shape, device, knobs)
+        config = pool.prepare(PreparerCalls.complete, inputs_key.target, inputs_key.shape, device, knobs)
         limit_s = max(self._winner.trial.timeout_s or 0.0, USUAL_TIMEOUT_S)
         with pool.worker(device) as worker:
-            (trial,) = pool.check(worker, inputs, [config], limit_s)
-            trial = pool.check_elsewhere(worker, inputs, trial, limit_s)
-            worker.release(inputs)
+            (trial,) = pool.check(worker, inputs_key, [config], limit_s)
+            trial = pool.check_elsewhere(worker, inputs_key, trial, limit_s)
+            worker.release(inputs_key)
         return trial

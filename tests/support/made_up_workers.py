@@ -53,7 +53,7 @@ class MadeUpWorkers:
 
     def plan(self, target, shape, device, fixed, may_sample):
         configs = candidates(self.kernel.schema, shape, fixed, None)
-        return SearchPlan(configs, False, self.kernel.complete({}, shape, device), Workload())
+        return SearchPlan(configs, False, self.kernel.complete({}, shape, device))
 
     def other_shapes(self, target, shape):
         return []

@@ -12,7 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import tiletune
 from support.cli import tiletune_json
 from support.dropin import latest, screened, statuses, winner
-from tiletune.autotune.exchange.document import read_file
+from tiletune.autotune.exchange.loading import read_export
 from tiletune.autotune.exchange.writing import Format, export
 from tiletune.autotune.store.store import Store
 
@@ -99,7 +99,7 @@ def test_an_exported_winner_is_launched_with_no_tuning(x, db, monkeypatch, caplo
             everything,
         )
     if imported:
-        snapshot, source = read_file(source), db.with_name("other.db")
+        snapshot, source = read_export(source), db.with_name("other.db")
         with Store.open(source) as store:
             store.merge(snapshot)
     monkeypatch.setenv("TILETUNE_DB", str(source))

@@ -6,7 +6,8 @@ import pytest
 
 from support.made_up import NEW, SCHEMA, failed, passed, study
 from support.winners import exported
-from tiletune.autotune.exchange.document import checksum, from_document, read_file, to_text
+from tiletune.autotune.exchange.document import checksum, from_document, to_text
+from tiletune.autotune.exchange.loading import read_export
 from tiletune.autotune.exchange.winners_file import load_winners
 from tiletune.autotune.values.errors import InputError
 
@@ -59,7 +60,7 @@ def test_a_new_winner_changes_only_its_own_lines(tuned):
 def test_a_file_that_another_tool_has_laid_out_again_is_still_read(tuned, tmp_path):
     relaid = json.dumps(exported(tuned), indent=4, sort_keys=True).replace(".0,\n", ",\n")
     (tmp_path / "a.json").write_text(relaid, encoding="utf-8-sig", newline="\r\n")
-    assert read_file(tmp_path / "a.json") == tuned.snapshot()
+    assert read_export(tmp_path / "a.json") == tuned.snapshot()
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,8 @@ def test_a_file_that_another_tool_has_laid_out_again_is_still_read(tuned, tmp_pa
         (lambda text: text[: len(text) // 2], "damaged.*line"),
         (lambda text: "", "damaged"),
         (lambda text: "[" * 100_000, "damaged"),
-        (lambda text: "[]", "not a file that `tiletune export` wrote"),
+        (lambda text: "[]", "not an export"),
+        (lambda text: "{}", "not a file that `tiletune export` wrote"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "newer release"),
         (lambda text: text.replace('"studies"', '"studys"'), "no list of studies"),
         (
@@ -83,7 +85,7 @@ def test_a_file_that_another_tool_has_laid_out_again_is_still_read(tuned, tmp_pa
 def test_a_damaged_or_newer_file_is_refused_with_the_place(tuned, tmp_path, damage, cause):
     (tmp_path / "a.json").write_text(damage("".join(to_text(tuned.snapshot()))))
     with pytest.raises(InputError, match=cause):
-        read_file(tmp_path / "a.json")
+        read_export(tmp_path / "a.json")
 
 
 def test_a_winner_is_not_served_beside_its_withdrawal(source):

@@ -16,7 +16,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from support.cli import ROOT, tiletune_json
-from tiletune.autotune.exchange.document import read_file
+from tiletune.autotune.exchange.loading import read_export
 from tiletune.autotune.lookup import sources
 from tiletune.autotune.lookup.query import Query
 from tiletune.autotune.lookup.winners import WinnerLookup
@@ -33,7 +33,7 @@ def release(request, tmp_path):
 
 def test_the_database_opens_with_all_that_was_exported_from_it(release):
     with Store.open(release / "results.db") as store:
-        assert store.snapshot(everything=True) == read_file(release / "export.json")
+        assert store.snapshot(everything=True) == read_export(release / "export.json")
         with store._database.reading() as connection:
             context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
             assert compare_metadata(context, tables.metadata) == []
@@ -43,7 +43,7 @@ def test_the_database_opens_with_all_that_was_exported_from_it(release):
 
 def test_the_export_is_imported_whole(release, store):
     studies = json.loads((release / "export.json").read_text())["studies"]
-    store.merge(read_file(release / "export.json"))
+    store.merge(read_export(release / "export.json"))
     stored = {item.trial.uid: (item.trial.config, item.trial.latency_us) for item in store.trials().items}
     assert stored == {t["uid"]: (t["config"], t["latency_us"]) for each in studies for t in each["trials"]}
     winners = {winner.trial.uid for evidence in store.evidence() for winner in evidence.winners}
@@ -59,7 +59,7 @@ def test_both_answer_a_look_up_as_they_are(release, name):
 @pytest.mark.parametrize("name", ["results.db", "export.json"])
 def test_a_field_that_is_added_with_a_default_hides_no_winner(release, name):
     with Store.open(release / "new.db") as store:
-        store.merge(read_file(release / "export.json"))
+        store.merge(read_export(release / "export.json"))
         old = store.kernels()["scale"]
     lookup = sources.named(release / name).read(5.0)
     study = lookup.evidence("scale")[0].winners[0].study
