@@ -121,6 +121,12 @@ class Case:
                 f"`reference` of {self.kernel.schema.name} returns nothing and changes no argument "
                 f"for {self._shape}, so there is nothing to check"
             )
+        expected = [each for each in (*self._results, *self._effects.values()) if not each.is_empty]
+        if expected and all(each.is_all_nan for each in expected):
+            raise KernelError(
+                f"`reference` of {self.kernel.schema.name} gives only NaN for {self._shape}, so there is "
+                "nothing to check. Does `inputs` leave a tensor from torch.empty unfilled?"
+            )
 
     def _precise_reference(self, made: Arguments) -> tuple[Arguments | None, list[Any]]:
         """None where the reference works only at the inputs' own dtype."""

@@ -40,6 +40,7 @@ class Expectation:
     def __init__(self, name: str, plain: torch.Tensor, precise: torch.Tensor, tolerance: Tolerance) -> None:
         self.name, self._shape, self._dtype = name, plain.shape, plain.dtype
         self._exact = not (plain.is_floating_point() or plain.is_complex()) or _is_code(plain, tolerance)
+        self.is_empty, self.is_all_nan = not plain.numel(), False
         if self._exact:
             self._truth = bits(plain).flatten().clone()
             return
@@ -53,6 +54,7 @@ class Expectation:
                 self._finite = False
                 truth.copy_(torch.where(finite, truth, rounded))
             squares += float(torch.linalg.vector_norm(truth.nan_to_num(0, 0, 0), dtype=torch.float64)) ** 2
+        self.is_all_nan = not self._finite and bool(self._truth.isnan().all())
         limits = torch.finfo(low.dtype)
         self._rms = max(math.sqrt(squares / max(low.numel(), 1)), limits.tiny)
         bounds = (self._derive_bound(low, limits), 0.0, 0.0) if tolerance is None else _bounds(tolerance)

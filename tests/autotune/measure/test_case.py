@@ -104,3 +104,13 @@ def test_a_copy_from_one_guard_zone_to_another_shows(device, dtype):
 
     with pytest.raises(OutOfBoundsError, match="past the end of out"):
         case_of(device, launch, inputs, lambda x, out: out.copy_(x)).check(Config({"b": 1}))
+
+
+def test_inputs_that_were_never_filled_are_refused_since_any_kernel_would_match(device):
+    def unfilled(device):
+        return torch.empty(10, device=device), torch.empty(0, device=device)
+
+    with pytest.raises(tiletune.TiletuneError, match="only NaN"):
+        case_of(device, lambda x, y, b: (x * 3, y), unfilled, lambda x, y: (x * 2, y + 1))
+    case = case_of(device, lambda x, y, b: (x, x.new_ones(1)), unfilled, lambda x, y: (x + 1, x.new_ones(1)))
+    assert case.check(Config({"b": 1})) == 0
