@@ -15,7 +15,8 @@ from tiletune.autotune.exchange.memory import require_memory
 from tiletune.autotune.exchange.writing import Format, export
 from tiletune.autotune.store.location import MissingStoreError
 from tiletune.autotune.store.store import Store
-from tiletune.autotune.values.stored import Snapshot, StoredTrial
+from tiletune.autotune.values.evidence import is_fault
+from tiletune.autotune.values.stored import Snapshot, StoredTrial, StudyRecord
 
 _NOTHING = Snapshot({}, [], [])
 _MEMORY_PER_TRIAL = 800  # bytes; about 600 were measured, for trials with short details
@@ -42,7 +43,7 @@ def command(
     snapshot, trials = _NOTHING, 0
     try:
         with browse(db) as store:
-            snapshot, selection = _read(store, kernel, fields, device, everything)
+            snapshot, selection = _read(store, kernel, fields, device, everything, form)
             if snapshot.studies:  # a slip in --db must not leave an empty export, even with --force
                 trials = export(
                     snapshot, file, form, everything, selection=selection, database=db, force=force
@@ -60,7 +61,12 @@ def command(
 
 
 def _read(
-    store: Store, kernel: str | None, words: list[str] | None, device: str | None, everything: bool
+    store: Store,
+    kernel: str | None,
+    words: list[str] | None,
+    device: str | None,
+    everything: bool,
+    form: Format,
 ) -> tuple[Snapshot, Iterable[StoredTrial]]:
     """What to write, and all the trials that pass the filters."""
     fields: dict[str, Any] = {}
@@ -75,4 +81,15 @@ def _read(
         require_memory(count * _MEMORY_PER_TRIAL, f"exporting {count:,} trials", advice)
     snapshot = store.snapshot(kernel, device, everything)
     studies = [record for record in snapshot.studies if fields.items() <= record.study.shape.items()]
+    if fields and studies and form is Format.JSON:
+        studies = _with_faulty_shapes(snapshot, studies)
     return replace(snapshot, studies=studies), store.each_trial(kernel, fields, device)
+
+
+def _with_faulty_shapes(snapshot: Snapshot, chosen: list[StudyRecord]) -> list[StudyRecord]:
+    """Without their records, a reader could lend a winner to the very shape that it is wrong on."""
+    if not any(schema.nearest for kernel in snapshot.kernels.values() for schema in kernel.versions.values()):
+        return chosen
+    faulty = (record for record in snapshot.studies if any(map(is_fault, record.withdrawals)))
+    shapes = {record.study.shape for record in (*chosen, *faulty)}
+    return [record for record in snapshot.studies if record.study.shape in shapes]

@@ -44,6 +44,17 @@ def test_a_file_damaged_near_its_end_is_refused_before_anything_is_stored(folder
     assert not (tmp_path / "b.db").exists()
 
 
+def test_an_export_of_one_shape_lends_its_winner_to_none_that_it_is_wrong_on(tmp_path):
+    with Store.open(tmp_path / "a.db") as store:
+        store.save_kernel(SCHEMA, "v1")
+        store.record(study(10), [passed(128)])
+        store.record(study(11), [passed(64), failed(128)])
+        store.record(study(5000), [passed(256)])
+    assert tiletune_json("export", "one.json", "scale", "n=10", "--db", "a.db", cwd=tmp_path)["winners"] == 2
+    answer = tiletune_json("best", "scale", "n=11", "--device", "Test GPU", "--db", "one.json", cwd=tmp_path)
+    assert answer["config"]["block"] == 64
+
+
 def test_an_empty_export_does_not_replace_a_file(tmp_path):
     (tmp_path / "kept.json").write_text("kept")
     tiletune("export", "kept.json", "--db", "slip.db", cwd=tmp_path, status=1)
