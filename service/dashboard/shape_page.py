@@ -35,9 +35,8 @@ def shape(
     row, store = history.standing, request.app.state.store
     schema = finding.schema_of(request, row.kernel)
     served = _study(history, row.study_id)
-    search = None if study else store.stats.search_behind(row)
-    shown = _study(history, search[0] if search else study or row.study_id)
-    trials = search[1] if search else store.stats.study_trials(shown.study_id)
+    shown = _study(history, study or store.stats.search_behind(row) or row.study_id)
+    trials = store.stats.study_trials(shown.study_id)
     evidence = trials if shown is served else store.stats.study_trials(served.study_id)
     axes = shape_charts.choose_axes(trials, schema, y, x, along)
     withdrawn = set(history.withdrawn)

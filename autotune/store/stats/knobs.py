@@ -11,11 +11,10 @@ import sqlalchemy as sa
 from tiletune.autotune.store import rows
 from tiletune.autotune.store import tables as t
 from tiletune.autotune.store.stats.history import withdrawn
-from tiletune.autotune.store.stats.searches import FEWEST_PASSES, comparable, search_behind
+from tiletune.autotune.store.stats.searches import FEWEST_PASSES, BriefTrial, comparable, search_behind
 from tiletune.autotune.store.stats.shapes import ShapeRow
 from tiletune.autotune.store.stats.summaries import evenly, geometric_mean
 from tiletune.autotune.values.mappings import spell
-from tiletune.autotune.values.records import Trial
 
 FEWEST_SHAPES = 2
 MAX_SHAPES = 50
@@ -94,18 +93,15 @@ def _sample(connection: sa.Connection, kernel: str, device: str, tuned: Sequence
     return evenly(spread, max(FEWEST_SHAPES, len(spread) * MAX_TRIALS // (total or 1)))
 
 
-def _slowdowns(trials: Sequence[Trial]) -> dict[tuple[str, Any], float]:
+def _slowdowns(trials: Sequence[BriefTrial]) -> dict[tuple[str, Any], float]:
     """A search that held a knob at one value says nothing of it."""
-    values = Counter(knob for knob, _ in {setting for trial in trials for setting in trial.config.items()})
     timed = [(us, trial.config) for trial in trials if trial.ok and (us := trial.latency_us)]
     # Slowest first, so that each value is left with its fastest trial.
     timed.sort(key=lambda pair: -pair[0])
-    return {
-        (knob, value): us / timed[-1][0]
-        for us, config in timed
-        for knob, value in config.items()
-        if values[knob] > 1
-    }
+    best_us = {setting: us for us, config in timed for setting in config.items()}
+    failed = {setting for trial in trials if not trial.ok for setting in trial.config.items()}
+    values = Counter(knob for knob, _ in best_us.keys() | failed)
+    return {setting: us / timed[-1][0] for setting, us in best_us.items() if values[setting[0]] > 1}
 
 
 def _effect(value: Any, slowdowns: list[float]) -> ValueEffect:

@@ -1,15 +1,16 @@
 """The search that a shape's winner came from, and which of its timings can be compared."""
 
 from collections.abc import Container, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
+from tiletune.autotune.store import rows
 from tiletune.autotune.store import tables as t
-from tiletune.autotune.store import trials as stored_trials
 from tiletune.autotune.store.stats.shapes import ShapeRow
-from tiletune.autotune.values.evidence import may_be_same, qualifies
-from tiletune.autotune.values.records import Phase, Trial
+from tiletune.autotune.values.evidence import may_be_same
+from tiletune.autotune.values.mappings import Config
+from tiletune.autotune.values.records import Phase, Status, Trial
 
 # Two that were screened, and the final of one.
 FEWEST_PASSES = 3
@@ -20,27 +21,49 @@ _CANDIDATES = (
     .where(_OURS.c.id == sa.bindparam("study"), t.studies.c.ok >= FEWEST_PASSES)
     .order_by(t.studies.c.id != _OURS.c.id, t.studies.c.version != _OURS.c.version, t.studies.c.id.desc())
 )
+# Only `study_id` is compared in SQL. Given the status too, SQLite may walk that index instead.
+_TRIALS = (
+    sa.select(*t.trials.c["config", "status", "phase", "latency_us"])
+    .where(t.trials.c.study_id == sa.bindparam("study"))
+    .order_by(t.trials.c.measured_at, t.trials.c.id)
+)
+_OK, _SCREEN = Status.OK.value, Phase.SCREEN.value
 
 
-def search_behind(connection: sa.Connection, shape: ShapeRow) -> tuple[int, list[Trial]] | None:
+class BriefTrial(NamedTuple):
+    """What comparing needs of a trial. A whole one takes several times as long to read."""
+
+    config: Config
+    ok: bool
+    phase: str
+    latency_us: float | None
+
+
+T = TypeVar("T", Trial, BriefTrial)
+
+
+def search_behind(connection: sa.Connection, shape: ShapeRow) -> tuple[int, list[BriefTrial]] | None:
     """The id and trials of the winner's own study or, if a validation made that, of one where it passed."""
     if (winner := shape.config) is None:
         return None
     for study_id in connection.scalars(_CANDIDATES, {"study": shape.study_id}).all():
-        trials = stored_trials.of_study(connection, study_id)
-        its_own = [trial for trial in trials if may_be_same(trial.config, winner)]
-        if _is_search(trials) and (study_id == shape.study_id or (its_own and its_own[-1].ok)):
+        trials = [
+            BriefTrial(rows.config(config), status == _OK, phase, us)
+            for config, status, phase, us in connection.execute(_TRIALS, {"study": study_id}).all()
+        ]
+        passed = (trial.ok for trial in reversed(trials) if may_be_same(trial.config, winner))
+        if _is_search(trials) and (study_id == shape.study_id or next(passed, False)):
             return study_id, trials
     return None
 
 
-def comparable(trials: Sequence[Trial], withdrawn: Container[Any]) -> list[Trial]:
+def comparable(trials: Sequence[T], withdrawn: Container[Any]) -> list[T]:
     """Of a study's trials, oldest first, one for each configuration: its failure, or else its screening.
 
     A final is timed in another way, so it stands in only where the study holds no search.
     """
-    is_search = _is_search(trials)
-    timed = {trial.config: trial for trial in trials if trial.ok and not (is_search and qualifies(trial))}
+    any_phase = not _is_search(trials)
+    timed = {trial.config: trial for trial in trials if trial.ok and (any_phase or trial.phase == _SCREEN)}
     latest = {trial.config: trial for trial in trials}
     return [
         timed[config] if trial.ok else trial
@@ -49,8 +72,8 @@ def comparable(trials: Sequence[Trial], withdrawn: Container[Any]) -> list[Trial
     ]
 
 
-def _is_search(trials: Sequence[Trial]) -> bool:
+def _is_search(trials: Sequence[T]) -> bool:
     """An export of winners may hold screenings, but never a finalist's."""
-    screened = {trial.config for trial in trials if trial.ok and trial.phase is Phase.SCREEN}
-    finalists = {trial.config for trial in trials if qualifies(trial)}
-    return len(screened) > 1 and (not finalists or not finalists.isdisjoint(screened))
+    screened = [trial.config for trial in trials if trial.ok and trial.phase == _SCREEN]
+    finalists = [trial.config for trial in trials if trial.ok and trial.phase != _SCREEN]
+    return len(screened) > 1 and (not finalists or any(config in screened for config in finalists))

@@ -43,9 +43,10 @@ class Stats:
         with self._database.reading() as connection:
             return list((tuned if run.kind == "tune" else judged)(connection, run.id))
 
-    def search_behind(self, shape: ShapeRow) -> tuple[int, list[Trial]] | None:
+    def search_behind(self, shape: ShapeRow) -> int | None:
+        """The id of the study whose search found the shape's winner."""
         with self._database.reading() as connection:
-            return search_behind(connection, shape)
+            return found[0] if (found := search_behind(connection, shape)) else None
 
     def study_trials(self, study_id: int) -> list[Trial]:
         """Oldest first."""
