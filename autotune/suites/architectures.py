@@ -124,7 +124,7 @@ FAMILIES = {
 def expert_operations(layer: ExpertLayer, layout: str) -> Operations:
     """`--ep` divides the groups but not the rows: a call has a row for each choice of each of its tokens.
 
-    The layer as a whole follows its GEMMs, unless its activation is one that only the model's own code can apply.
+    The layer as a whole follows its GEMMs, unless only the model's own code can apply its activation.
     """
     sides = {"experts_up": (layer.up_width, layer.hidden), "experts_down": (layer.hidden, layer.width)}
     for name, (n, k) in sides.items():
