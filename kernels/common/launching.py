@@ -30,6 +30,11 @@ def multiprocessors(device: torch.device) -> int:
     return describe(device).multiprocessors or _SIMULATED_MULTIPROCESSORS
 
 
+def loads_together(device: torch.device) -> dict[str, int]:
+    """A launch's options. With no limit on registers, ptxas saves them by waiting for each load in turn."""
+    return {"maxnreg": 128} if describe(device).arch.startswith("sm_") else {}
+
+
 def triton_is_tested() -> bool:
     """Where not, kernels keep to Triton's public and stable parts."""
     return is_tested_triton(triton.__version__)

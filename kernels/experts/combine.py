@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tiletune.kernels.common.chaining import chain_options, wait_for_previous
-from tiletune.kernels.common.launching import on_device
+from tiletune.kernels.common.launching import loads_together, on_device
 from tiletune.kernels.common.numerics import narrow, only_if, widen
 from tiletune.kernels.experts.step import Step
 
@@ -45,11 +45,12 @@ def _output(rows: Tensor, positions: Tensor, weights: Tensor | None, dtype: torc
 
 
 class Combine:
-    """For so many tokens, choices and columns."""
+    """For `positions` like these, and rows of `width`."""
 
-    def __init__(self, tokens: int, top_k: int, width: int, chained: bool = False) -> None:
+    def __init__(self, positions: Tensor, width: int, chained: bool = False) -> None:
+        (tokens, top_k), options = positions.shape, loads_together(positions.device) | chain_options(chained)
         programs = tokens * triton.cdiv(width, _COLUMNS.value)
-        self._step = Step(_combine, programs, top_k, width, chained, **chain_options(chained))
+        self._step = Step(_combine, programs, top_k, width, chained, **options)
 
     def __call__(self, rows: Tensor, positions: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
         out, weights = (
@@ -63,7 +64,7 @@ class Combine:
 def combine(rows: Tensor, positions: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`positions` and `weights` are [tokens, top_k]. A slot whose position is -1 adds nothing."""
     with on_device(rows.device):
-        return Combine(len(positions), positions.shape[1], rows.shape[1])(rows, positions, weights, dtype)
+        return Combine(positions, rows.shape[1])(rows, positions, weights, dtype)
 
 
 combine_operator = torch.library.custom_op("tiletune::experts_combine", combine, mutates_args=())

@@ -49,7 +49,7 @@ class Sorted:
         self._up, self._down = _Gemm(knobs_of("up", config)), _Gemm(knobs_of("down", config))
         by = layer.gate or layer.activation or "none"
         self._activate = None if config["fuse"] else Activate(tokens * top_k, width, by)
-        self._combine = Combine(tokens, top_k, hidden, chained)
+        self._combine = Combine(layer.ids, hidden, chained)
 
     def run(self, layer: Layer) -> Tensor:
         return self.run_saving(layer).out

@@ -13,15 +13,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tiletune.autotune.declare.runtime import describe
 from tiletune.kernels.common.chaining import chain_options, let_next_start, wait_for_previous
+from tiletune.kernels.common.launching import loads_together
 from tiletune.kernels.common.numerics import narrow, widen
 from tiletune.kernels.epilogue.device import activate, gated
 from tiletune.kernels.experts.layer import Layer
 from tiletune.kernels.experts.step import Step
 from tiletune.kernels.gemm.device.schedule import divide
-
-_REGISTERS = 128  # with no limit given, ptxas saves registers by waiting for each load in turn
 
 
 @triton.jit
@@ -114,8 +112,8 @@ def _down_unsorted(
 ) -> None:
     """The weights are loaded a step ahead, so the first are on their way as the launch before ends."""
     across, token = divide(tl.program_id(0), tokens)
-    column, choice = across * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, CHOICES)[None, :]
-    row, slot = tl.minimum(column, HIDDEN - 1).to(tl.int64)[:, None], token * TOP_K + choice
+    column, choice = across * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, CHOICES)[:, None]
+    row, slot = tl.minimum(column, HIDDEN - 1).to(tl.int64)[None, :], token * TOP_K + choice
     expert = tl.load(ids + slot, mask=choice < TOP_K, other=-1).to(tl.int64)
     here = (expert >= 0) & (expert < EXPERTS)
     depth = tl.arange(0, BLOCK_K)[None, None, :]
@@ -123,11 +121,11 @@ def _down_unsorted(
     values = inner + slot[:, :, None] * WIDTH + depth
     block = tl.load(weights, mask=here[:, :, None] & (depth < WIDTH), other=0.0)
     share = widen(tl.load(shares + slot, mask=here, other=0.0))
-    total = tl.zeros((BLOCK_N, CHOICES), tl.float32)
+    total = tl.zeros((CHOICES, BLOCK_N), tl.float32)
     if bias is not None:
         total = widen(tl.load(bias + expert * bias_0 + row * bias_1, mask=here, other=0.0))
     wait_for_previous(CHAINED)
-    acc = tl.zeros((BLOCK_N, CHOICES, BLOCK_K * down.dtype.element_ty.primitive_bitwidth // 128), tl.float32)
+    acc = tl.zeros((CHOICES, BLOCK_N, BLOCK_K * down.dtype.element_ty.primitive_bitwidth // 128), tl.float32)
     last: tl.constexpr = (WIDTH - 1) // BLOCK_K * BLOCK_K
     for at in range(BLOCK_K, last + 1, BLOCK_K):
         inside = here[:, :, None] & (depth < WIDTH - at)
@@ -135,7 +133,7 @@ def _down_unsorted(
         acc += _products(block, tl.load(values + (at - BLOCK_K), mask=here[:, :, None], other=0.0))
         block = ahead
     acc += _products(block, tl.load(values + last, mask=here[:, :, None] & (depth < WIDTH - last), other=0.0))
-    result = tl.sum((total + tl.sum(acc, 2)) * share, 1)
+    result = tl.sum((total + tl.sum(acc, 2)) * share, 0)
     tl.store(out + token * HIDDEN + column, narrow(result, out.dtype.element_ty), mask=column < HIDDEN)
 
 
@@ -150,9 +148,7 @@ class Unsorted:
         (experts, hidden, width), (tokens, top_k), gate = layer.down.shape, layer.ids.shape, layer.gate
         sizes, slots = (experts, top_k, hidden, width), tokens * top_k
         self._inner, self._out = (slots, width), (tokens, hidden)
-        options: dict[str, Any] = {"num_stages": 1}
-        if describe(layer.x.device).arch.startswith("sm_"):
-            options["maxnreg"] = _REGISTERS
+        options = {"num_stages": 1} | loads_together(layer.x.device)
         self._up = Step(
             _up_unsorted,
             slots * triton.cdiv(width, up["block_n"]),

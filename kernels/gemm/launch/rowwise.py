@@ -2,7 +2,7 @@
 
 import triton
 
-from tiletune.autotune.declare.runtime import describe
+from tiletune.kernels.common.launching import loads_together
 from tiletune.kernels.gemm.device.rowwise import rowwise_kernel
 from tiletune.kernels.gemm.launch import variants
 from tiletune.kernels.gemm.launch.plan import Plan
@@ -10,7 +10,6 @@ from tiletune.kernels.gemm.problem import Problem
 from tiletune.kernels.gemm.schedules import Knobs
 
 _MOST_GRID_SIDE = 65_535  # but for the first
-_REGISTERS = 128  # with no limit given, ptxas saves registers by waiting for each load in turn
 
 
 def supports(problem: Problem, knobs: Knobs) -> bool:
@@ -26,7 +25,5 @@ def plan(problem: Problem, knobs: Knobs) -> Plan:
         **variants.operand_arguments(problem),
         "V": variants.at_compile_time(variants.variant_of(problem, knobs)),
     }
-    options = {"num_warps": knobs.num_warps, "num_stages": 1}
-    if describe(problem.a.device).arch.startswith("sm_"):
-        options["maxnreg"] = _REGISTERS
+    options = {"num_warps": knobs.num_warps, "num_stages": 1} | loads_together(problem.a.device)
     return Plan(rowwise_kernel, (problem.m, triton.cdiv(across, layers), layers), arguments, options)
