@@ -12,10 +12,11 @@ from tiletune.autotune.runs.kernels import PermittedKernels
 from tiletune.autotune.runs.request import RunRequest
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.session import ShapeRequest
-from tiletune.autotune.sweep.subjects import winners_to_check
+from tiletune.autotune.sweep.subjects import shapes_where_nothing_passed, winners_to_check
 from tiletune.autotune.sweep.tune import Options, tune
 from tiletune.autotune.sweep.validate import validate, validation_json
 from tiletune.autotune.values.errors import InputError
+from tiletune.autotune.values.evidence import Failure
 from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.records import Validation, Verdict, Winner
 from tiletune.autotune.values.work import LoadedKernel
@@ -61,9 +62,16 @@ class ClaimedRun:
         heartbeat.start_at(len(planned) - len(left), len(planned))
         validate(self.store, self.pool, left, self.run, self._load, retune=retune, observer=heartbeat)
         found = {shape for shapes in self._asked_for(planned).values() for shape in shapes}
-        untuned = [shape for shape in self.request.shapes if shape not in found]
-        skipped = {"kernel": self.request.kernel, "verdict": Verdict.SKIPPED, "detail": "it has no winner"}
-        return self.results_so_far() + [skipped | {"shape": shape} for shape in untuned]
+        kernel, device, asked = self.request.kernel, self.request.device, self.request.shapes
+        all_wrong = [
+            fault
+            for fault in shapes_where_nothing_passed(WinnerLookup(self.store), self.pool, self._load, kernel)
+            if device in (None, fault.study.device.name) and (not asked or fault.study.shape in asked)
+        ]
+        found |= {fault.study.shape for fault in all_wrong}
+        skipped = {"kernel": kernel, "verdict": Verdict.SKIPPED, "detail": "it has no winner"}
+        untuned = [skipped | {"shape": shape} for shape in asked if shape not in found]
+        return [*self.results_so_far(), *map(_nothing_passed, all_wrong), *untuned]
 
     def _winners(self) -> list[Winner]:
         request = self.request
@@ -88,6 +96,12 @@ class ClaimedRun:
             if named := asked & {Shape((name, shape.get(name)) for name in form) for form in forms}:
                 found[winner] = named
         return found
+
+
+def _nothing_passed(fault: Failure) -> dict[str, Any]:
+    study = fault.study
+    place = {"kernel": study.kernel, "device": study.device.name, "shape": study.shape}
+    return place | {"verdict": Verdict.BROKEN, "detail": f"nothing passed: {fault}"}
 
 
 def _is_settled(validation: Validation | None, retune: bool) -> bool:
