@@ -9,7 +9,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from tiletune.autotune.store.location import is_on_network
 _TICK_S = 0.1
 _KEPT_S = 0.5
 _LONE_WRITE_S = 1.0
+_TRIES_IF_DAMAGED = 4  # on a busy machine, another process may be slow to let go of an overwritten file
 UNWRITABLE = ("SQLITE_CANTOPEN", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY")
 
 
@@ -70,6 +71,18 @@ class SqliteFile:
 
     @contextmanager
     def connected(self, writes: bool) -> Iterator[sa.Connection]:
+        with ExitStack() as stack:
+            for tries_left in reversed(range(_TRIES_IF_DAMAGED)):
+                try:
+                    connection = stack.enter_context(self._lending(writes))
+                    break
+                except sa.exc.DatabaseError:
+                    if not (self._seems_damaged and tries_left):
+                        raise
+            yield connection
+
+    @contextmanager
+    def _lending(self, writes: bool) -> Iterator[sa.Connection]:
         connection = self._borrow()
         try:
             if connection is None:
@@ -161,6 +174,8 @@ class SqliteFile:
                 before, log = log, stamp_of(self._log)
                 if self._is_replaced():
                     self._let_go(self._wait_s)
+                elif self._spare and self._spare[-1].info["stamp"] != stamp_of(self.path):
+                    self._let_go(0.0)
                 elif log and log == before and self._spare and not self._read_only:
                     self._empty_log(self._spare[-1], 0.0)
                 elif time.monotonic() - self._used_at > _KEPT_S:

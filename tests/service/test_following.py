@@ -104,6 +104,25 @@ def test_a_file_that_is_replaced_under_a_beating_worker_and_busy_readers_stays_s
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 
 
+def test_a_file_that_is_overwritten_by_a_larger_one_while_another_process_holds_it_is_no_error(path):
+    fork = fork_of(path, 60)
+    poll = (
+        "import sys, time; from tiletune.autotune.store.store import Store; store = Store.open(sys.argv[1])\n"
+        "store.revision(); print(flush=True); time.sleep(60)"
+    )
+    with Store.open(path) as store:
+        http = TestClient(create_app(store), "http://localhost")
+        with subprocess.Popen(
+            [sys.executable, "-c", poll, path], stdout=subprocess.PIPE, env=environment()
+        ) as other:
+            try:
+                other.stdout.readline()
+                shutil.copyfile(fork, path)
+                assert block(http) == 4
+            finally:
+                other.kill()
+
+
 def test_a_replacement_from_the_last_release_is_migrated_and_one_that_is_not_ours_is_refused(path):
     with Store.open(path) as store:
         http = TestClient(create_app(store), "http://localhost")
