@@ -16,6 +16,7 @@ COMMANDS = {
     "trials": "trials",
     "validate": "validate",
     "diff": "diff",
+    "audit": "audit",
     "bench": "bench",
     "replay": "replay",
     "serve": "serve",

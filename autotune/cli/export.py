@@ -7,14 +7,17 @@ from typing import Annotated, Any
 import typer
 
 from tiletune.autotune.cli import options
+from tiletune.autotune.cli.engines import export_files
 from tiletune.autotune.cli.output import notice, print_json
 from tiletune.autotune.cli.selection import select
+from tiletune.autotune.engines.engine import engines
 from tiletune.autotune.exchange.browsing import browse
 from tiletune.autotune.exchange.destination import STANDARD_OUTPUT
 from tiletune.autotune.exchange.memory import require_memory
 from tiletune.autotune.exchange.writing import Format, export
 from tiletune.autotune.store.location import MissingStoreError
 from tiletune.autotune.store.store import Store
+from tiletune.autotune.values.errors import InputError, unknown
 from tiletune.autotune.values.evidence import is_fault
 from tiletune.autotune.values.stored import Snapshot, StoredTrial, StudyRecord
 
@@ -27,10 +30,13 @@ def command(
     kernel: options.OptionalKernel = None,
     fields: options.Fields = None,
     everything: Annotated[bool, typer.Option("--all", help="Every trial, not only the winners.")] = False,
-    form: Annotated[
-        Format | None,
+    form_name: Annotated[
+        str | None,
         typer.Option(
-            "--format", help="Only json can be imported. The default is csv for a .csv file, else json."
+            "--format",
+            metavar="json|csv|t4|vllm|sglang",
+            help="Only json can be imported. The default is csv for a .csv file, else json. "
+            "For an engine, FILE is a folder.",
         ),
     ] = None,
     device: Annotated[str | None, typer.Option(metavar="NAME", help="Only this device model's.")] = None,
@@ -39,7 +45,16 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Write the winners, with their evidence, to a file that another machine can import or serve from."""
-    form = form or (Format.CSV if file.lower().endswith(".csv") else Format.JSON)
+    form_name = (form_name or ("csv" if file.lower().endswith(".csv") else "json")).lower()
+    if form_name not in set(Format):
+        if form_name not in engines():
+            raise unknown("format", form_name, [*Format, *engines()])
+        if everything:
+            raise InputError("an engine's files hold only winners: leave out --all")
+        words = [*([kernel] if kernel else []), *(fields or ())]
+        export_files(engines()[form_name], file, words, device, force, db, as_json)
+        return
+    form = Format(form_name)
     snapshot, trials = _NOTHING, 0
     try:
         with browse(db) as store:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tiletune.autotune.values.errors import InputError
-from tiletune.autotune.values.fields import as_typed, list_items
+from tiletune.autotune.values.fields import Field, as_typed, list_items
 
 Database = Annotated[
     str | None,
@@ -31,6 +31,18 @@ AllLengths = Annotated[
 Timeout = Annotated[
     float | None, typer.Option(min=0.001, max=86_400, metavar="SECONDS", help="The limit on one trial (60).")
 ]
+TensorParallel = Annotated[int, typer.Option("--tp", min=1, help="Tensor-parallel size, for --model.")]
+ExpertParallel = Annotated[int, typer.Option("--ep", min=1, help="Expert-parallel size, for --model.")]
+FuseShared = Annotated[
+    bool | None,
+    typer.Option(
+        "--fuse-shared/--no-fuse-shared", help="Whether SGLang runs the shared expert with the routed ones."
+    ),
+]
+
+
+def token_counts(text: str | None) -> tuple[int, ...] | None:
+    return None if text is None else Field("--tokens", "ints", minimum=1).parse(as_typed("--tokens", text))
 
 
 def pairs(words: list[str] | None, form: str = "FIELD=VALUE") -> dict[str, str]:

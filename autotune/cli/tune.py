@@ -12,16 +12,19 @@ from tiletune.autotune.cli.options import (
     AllLengths,
     AsJson,
     Database,
+    ExpertParallel,
     Fields,
+    FuseShared,
     OptionalKernel,
     Suite,
+    TensorParallel,
     Timeout,
     knob_values,
+    token_counts,
 )
 from tiletune.autotune.cli.output import in_order, label_of, notice, print_json, print_line, print_table
 from tiletune.autotune.values.catalog import builtin_schemas
 from tiletune.autotune.values.errors import InputError, unknown
-from tiletune.autotune.values.fields import Field, as_typed
 from tiletune.autotune.values.records import Trial
 from tiletune.autotune.workers.pool import WorkerPool
 
@@ -29,7 +32,7 @@ if TYPE_CHECKING:
     from tiletune.autotune.sweep.tune import Result
 
 _REASONS_SHOWN = 6
-_TOKENS = "1,32,512"
+_TOKENS = (1, 32, 512)
 
 
 def command(
@@ -38,9 +41,16 @@ def command(
     suite: Suite = None,
     all_lengths: AllLengths = False,
     model: Annotated[str | None, typer.Option(help="A config.json, its folder or a Hugging Face id.")] = None,
-    tokens: Annotated[str, typer.Option(help="Token counts, for --model.")] = _TOKENS,
-    tp: Annotated[int, typer.Option(min=1, help="Tensor-parallel size, for --model.")] = 1,
-    ep: Annotated[int, typer.Option(min=1, help="Expert-parallel size, for --model.")] = 1,
+    tokens: Annotated[
+        str | None, typer.Option(help="Token counts, for --model: 1,32,512, or with --engine its usual 18.")
+    ] = None,
+    tp: TensorParallel = 1,
+    ep: ExpertParallel = 1,
+    engine_name: Annotated[
+        str | None,
+        typer.Option("--engine", metavar="vllm|sglang", help="Tune that engine's own kernel for --model."),
+    ] = None,
+    fuse_shared: FuseShared = None,
     only: Annotated[str | None, typer.Option(metavar="experts", help="Just the experts of --model.")] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the shapes, print them as JSON Lines, and stop.")
@@ -62,6 +72,7 @@ def command(
 ) -> None:
     """Check and time configurations, and store the fastest that is right."""
     with WorkerPool(timeout) as pool:  # first, so that torch is imported while we import the rest
+        from tiletune.autotune.cli.engines import layer_entries, model_layer, show_winners
         from tiletune.autotune.cli.running import (
             announce,
             entries_of,
@@ -69,6 +80,7 @@ def command(
             recorded_run,
             requests_of,
         )
+        from tiletune.autotune.engines.engine import engine_named
         from tiletune.autotune.search.strategies import STRATEGIES
         from tiletune.autotune.store.store import Store
         from tiletune.autotune.suites.models import model_suite
@@ -81,15 +93,18 @@ def command(
             raise InputError(
                 "--model makes its own suite: give it without KERNEL and --suite, and write --tokens as 1,32"
             )
-        if not model and (tokens, tp, ep, only) != (_TOKENS, 1, 1, None):
-            raise InputError("--only, --tokens, --tp and --ep go with --model")
-        counts = Field("--tokens", "ints", minimum=1).parse(as_typed("--tokens", tokens))
+        if not model and (tokens, tp, ep, only, engine_name) != (None, 1, 1, None, None):
+            raise InputError("--engine, --only, --tokens, --tp and --ep go with --model")
+        if fuse_shared is not None and engine_name is None:
+            raise InputError("--fuse-shared and --no-fuse-shared go with --engine")
+        counts, engine = token_counts(tokens), None if engine_name is None else engine_named(engine_name)
         options = Options(budget, strategy, knob_values(fix), retry_failed=retry_failed)
-        entries = (
-            model_suite(model, counts, tp, ep, only)
-            if model
-            else entries_of(kernel, fields, suite, db, all_lengths)
-        )
+        if model and engine:
+            entries = layer_entries(engine, model_layer(engine, model, tp, ep, fuse_shared), counts)
+        elif model:
+            entries = model_suite(model, counts or _TOKENS, tp, ep, only)
+        else:
+            entries = entries_of(kernel, fields, suite, db, all_lengths)
         if dry_run:
             own = [entry for entry in entries if entry.kernel not in builtin_schemas()]
             loaded = {e.kernel: r.kernel.schema for e, r in zip(own, requests_of(pool, own), strict=True)}
@@ -101,6 +116,8 @@ def command(
                 print(to_json_lines(typed).rstrip("\n"))
             return
         with Store.open(db) as store:
+            if engine and not ray:
+                pool.load_everywhere(engine.schema.target)
             requests = requests_of(pool, entries)
             options.check(requests)
             note_namesakes(store, requests)
@@ -118,6 +135,8 @@ def command(
                 run.results = [result.to_json() for result in results]
     if as_json:
         print_json({"run": run.id, "results": run.results})
+    elif engine:
+        show_winners(engine, results, run.elapsed_s)
     else:
         _show(results, run.elapsed_s)
     for result in results:

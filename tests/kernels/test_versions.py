@@ -9,14 +9,16 @@ import pytest
 import tiletune
 from support.cli import environment
 from tiletune.autotune.declare.loading import load
+from tiletune.autotune.engines.engine import engines
 from tiletune.autotune.values.catalog import builtin_schemas
 
 PRINT_VERSIONS = """
 from tiletune.autotune.declare.loading import load
+from tiletune.autotune.engines.engine import engines
 from tiletune.autotune.values.catalog import builtin_schemas
 
-for name, schema in builtin_schemas().items():
-    print(name, load(schema.target).version)
+for name in builtin_schemas().keys() - {engine.schema.name for engine in engines().values()}:
+    print(name, load(name).version)
 """
 # Fills every cache on the way to a launch, and imports what only tracing needs.
 CALL_EVERYTHING = """
@@ -70,7 +72,9 @@ def test_an_edit_on_the_way_of_a_served_call_changes_the_version(fresh, tmp_path
     assert not changed & {"fast_divmod", "fill_random", "linear_combination"}
 
 
-@pytest.mark.parametrize("name", builtin_schemas())
+@pytest.mark.parametrize(
+    "name", sorted(builtin_schemas().keys() - {e.schema.name for e in engines().values()})
+)
 def test_a_kernel_names_the_public_function_that_fronts_it(name):
     kernel = load(builtin_schemas()[name].target)
     function = pkgutil.resolve_name(kernel.served_by)

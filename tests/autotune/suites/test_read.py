@@ -42,7 +42,10 @@ def test_a_builtin_suite_has_named_distinct_shapes_of_builtin_kernels(name):
 
 
 def test_the_quick_suite_has_every_builtin_kernel():
-    assert {entry.kernel for entry in read_suite("quick")} == set(builtin_schemas())
+    assert {entry.kernel for entry in read_suite("quick")} == builtin_schemas().keys() - {
+        "vllm_moe",
+        "sglang_moe",
+    }
 
 
 def test_the_unseen_and_irregular_shapes_are_in_no_other_suite():
