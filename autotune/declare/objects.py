@@ -135,7 +135,8 @@ class Author:
         if isinstance(value, functools.cached_property):
             return [value.func]
         if isinstance(value, torch.library.CustomOpDef):
-            return self._enclosed([value._init_fn, *value._backend_fns.values()])
+            backward = filter(None, (value._setup_context_fn, value._backward_fn))
+            return self._enclosed([value._init_fn, *value._backend_fns.values(), *backward])
         if inspect.isclass(value) or self.wrote_function(value) or self.classes(type(value)):
             return []
         state = _state(value)
