@@ -337,4 +337,7 @@ def explain(fn: Any, /, *args: Any, config: Knobs | None = None, **kwargs: Any) 
     kernel = getattr(fn, "tunable", fn)
     if not isinstance(kernel, Tunable):
         raise InputError(f"fn must be one of tiletune's kernels or declared with tunable, not {fn!r}")
-    return kernel.explain(args, kwargs, config)
+    with torch.no_grad():
+        if route := getattr(fn, "route", None):
+            kernel, args, kwargs = route(*args, **kwargs)
+        return kernel.explain(args, kwargs, config)

@@ -18,7 +18,7 @@ _KNOWN_WRAPPERS = ("AsyncCollectiveTensor", "FakeTensor", "FunctionalTensor")
 
 
 class GradientError(InputError, RuntimeError):
-    """The kernels are forward only, and never drop a gradient in silence."""
+    """A derivative that a kernel does not have is never dropped in silence."""
 
 
 def check_tensor(
@@ -63,7 +63,7 @@ def check_operand(name: str, value: torch.Tensor, device: torch.device | None) -
         raise InputError(f"{name} {layout}; it must be a dense tensor")
     if device is not None and value.device != device:
         raise InputError(f"{name} is on device {value.device}; it must be on {device}, like the first input")
-    if _is_real(value):
+    if is_real(value):
         forbid_negated(name, value)
         if not has_memory(value) and value.numel() and not value.is_meta:
             raise InputError(f"{name} has no memory: its storage was freed, or never allocated")
@@ -85,7 +85,7 @@ def _is_wrapper(tensor: torch.Tensor) -> bool:
     return kind not in PLAIN_TENSORS and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def _is_real(tensor: torch.Tensor) -> bool:
+def is_real(tensor: torch.Tensor) -> bool:
     """What is not has no address yet. It reaches an operator, which checks the real tensor when it runs."""
     return not torch.compiler.is_dynamo_compiling() and not _is_wrapper(tensor)
 
@@ -102,14 +102,14 @@ def forbid_gradient(name: str, value: Any) -> None:
         raise GradientError(f"{name} has a tangent, but tiletune's kernels have no forward-mode derivative")
     if value.requires_grad and torch.is_grad_enabled():
         raise GradientError(
-            f"{name} requires a gradient, but tiletune's kernels are forward only: "
-            "call them under torch.no_grad() or torch.inference_mode()"
+            f"{name} requires a gradient, but this call is forward only: "
+            "make it under torch.no_grad() or torch.inference_mode()"
         )
 
 
 def check_writable(name: str, value: torch.Tensor) -> None:
     """Refuses a tensor in which several elements are one place in memory, as in an expanded one."""
-    if _is_real(value):
+    if is_real(value):
         check_distinct_elements(name, value)
     elif torch.compiler.is_dynamo_compiling() and type(value).__name__ == "AsyncCollectiveTensor":
         # torch 2.11 would write to a copy.

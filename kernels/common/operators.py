@@ -88,14 +88,15 @@ def decode_config(text: str | None) -> dict[str, str] | None:
     return None if text is None else dict(pair.split("=", 1) for pair in text.split())
 
 
-def fronts(kernel: Tunable) -> Callable[[F], F]:
+def fronts(kernel: Tunable, route: Callable[..., tuple[Tunable, Any, Any]] | None = None) -> Callable[[F], F]:
     """Marks a public function as the face of `kernel`, for `tiletune.explain`.
 
     The kernel's `served_by` is the link back, which must hold before this function's module is imported.
+    Where the function casts its arguments or has several kernels, `route` takes them and gives the call made.
     """
 
     def mark(function: F) -> F:
-        function.tunable = kernel  # type: ignore[attr-defined]
+        function.tunable, function.route = kernel, route  # type: ignore[attr-defined]
         return function
 
     return mark

@@ -6,13 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tiletune.autotune.declare.tunable import Tunable
 from tiletune.kernels.common.operators import constant, decode_config, encode_config, fronts, needs_operator
+from tiletune.kernels.common.training import any_autocast, autocast, wants_gradient
 from tiletune.kernels.experts import cache
+from tiletune.kernels.experts.backward import differentiable_experts
 from tiletune.kernels.experts.layer import Layer, check_layer
 from tiletune.kernels.experts.tunable import EXPERTS
 
 
-@fronts(EXPERTS)
+def _cast(layer: Layer) -> Layer:
+    return layer._replace(**autocast(x=layer.x, gate_up=layer.gate_up, down=layer.down))
+
+
+def _call(*args: Any, **options: Any) -> tuple[Tunable, list[Any], dict[str, Any]]:
+    given = _cast(Layer(*args, **options))._asdict()
+    return EXPERTS, [given.pop(name) for name in Layer._fields[:5]], given
+
+
+@fronts(EXPERTS, _call)
 def experts(
     x: Tensor,
     gate_up: Tensor,
@@ -37,10 +49,17 @@ def experts(
     layer = Layer(
         x, gate_up, down, ids, weights, activation, interleaved, gate_up_bias, down_bias, alpha, limit
     )
-    if not needs_operator(x, gate_up, down, ids, weights, gate_up_bias, down_bias):
+    floating = x, gate_up, down, weights, gate_up_bias, down_bias
+    if not (needs_operator(ids, *floating) or any_autocast() or wants_gradient(*floating)):
         return cache.run(layer, config)
-    layer = layer._replace(alpha=constant(alpha), limit=constant(limit))
-    check_layer(layer)
+    layer = _cast(layer)._replace(alpha=constant(alpha), limit=constant(limit))
+    is_followed = wants_gradient(*floating)
+    if not (is_followed or needs_operator(ids, *floating)):
+        return cache.run(layer, config)
+    with torch.no_grad():
+        check_layer(layer)
+    if is_followed:
+        return differentiable_experts(*layer[:-1], encode_config(config))[0]
     return _operator(*layer[:-1], encode_config(config))
 
 

@@ -6,23 +6,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tiletune.kernels.common.operators import encode_config, fronts, needs_operator
+from tiletune.autotune.declare.tunable import Tunable
+from tiletune.kernels.common.checks import GradientError
+from tiletune.kernels.common.operators import fronts, needs_operator
+from tiletune.kernels.common.training import any_autocast, autocast, wants_gradient
 from tiletune.kernels.epilogue.arguments import Factor
 from tiletune.kernels.gemm import operators
 from tiletune.kernels.gemm.arguments import check_problem, split_list
+from tiletune.kernels.gemm.autograd import multiply
 from tiletune.kernels.gemm.launch import cache
 from tiletune.kernels.gemm.problem import Problem
-from tiletune.kernels.gemm.tunable import GEMM, GROUPED_GEMM, GROUPED_GEMM_LIST
+from tiletune.kernels.gemm.tunable import GEMM, GROUPED_GEMM, GROUPED_GEMM_LIST, call_of
 
 GivenKnobs = Mapping[str, Any] | None
 Tensors = Sequence[Tensor]
 
 
-@fronts(GROUPED_GEMM)
+def _grouped_call(*args: Any, **options: Any) -> tuple[Tunable, list[Any], dict[str, Any]]:
+    problem = _prepared(Problem(*args, **options), grouped=True)
+    return call_of(problem.transposed() if problem.cuts_n else problem, grouped=True)
+
+
+def _dense_call(*args: Any, **options: Any) -> tuple[Tunable, list[Any], dict[str, Any]]:
+    return call_of(_prepared(Problem(*args, **options), grouped=False), grouped=False)
+
+
+@fronts(GROUPED_GEMM, _grouped_call)
 def grouped_gemm(
     a: Tensor,
     b: Tensor,
-    offs: Tensor,
+    offs: Tensor | None = None,
     *,
     bias: Tensor | None = None,
     source: Tensor | None = None,
@@ -33,16 +46,20 @@ def grouped_gemm(
     out: Tensor | None = None,
     config: GivenKnobs = None,
 ) -> Tensor:
-    """Multiplies rows offs[g-1] to offs[g] of `a` [M,K] by `b[g]` [K,N], for every group in one launch.
+    """Multiplies every group in one launch. `offs`, int32 [G] on the device, has the end of each.
 
-    `offs` is int32 [G], on the device. Rows past the last offset come back as zeros. `bias` is [G,N].
+    [M,K] by [G,K,N] cuts M, [M,K] by [K,N] cuts K, and [G,M,K] by [K,N] cuts N. [G,M,K] by [G,K,N] has no
+    `offs`. The second and the last give [G,M,N]. Rows or columns past the last offset come back as zeros.
+    `bias` is [G,N], or [G,M] where N is cut.
     """
     problem = Problem(a, b, offs, bias, source, alpha, beta, activation, out_dtype, out)
-    run = _run_operator if needs_operator(a, b, offs, bias, source, alpha, beta, out) else cache.run
-    return run(problem, True, config)
+    is_plain = not (needs_operator(a, b, offs, bias, source, alpha, beta, out) or any_autocast())
+    if is_plain and (launcher := cache.known(problem, True, config)):
+        return launcher.run(problem)
+    return multiply(_prepared(problem, grouped=True), config)
 
 
-@fronts(GEMM)
+@fronts(GEMM, _dense_call)
 def gemm(
     a: Tensor,
     b: Tensor,
@@ -58,8 +75,10 @@ def gemm(
 ) -> Tensor:
     """Multiplies `a` [M,K] by `b` [K,N]. `bias` is [N]."""
     problem = Problem(a, b, None, bias, source, alpha, beta, activation, out_dtype, out)
-    run = _run_operator if needs_operator(a, b, bias, source, alpha, beta, out) else cache.run
-    return run(problem, False, config)
+    is_plain = not (needs_operator(a, b, bias, source, alpha, beta, out) or any_autocast())
+    if is_plain and (launcher := cache.known(problem, False, config)):
+        return launcher.run(problem)
+    return multiply(_prepared(problem, grouped=False), config)
 
 
 @fronts(GROUPED_GEMM_LIST)
@@ -86,31 +105,22 @@ def grouped_gemm_list(
     if problems:
         in_place = source is not None and all(problem.source is problem.out for problem in problems)
         sources = [] if in_place else list(source or [])
-        rest = _plain_arguments(problems[0], config)
+        rest = operators.plain_arguments(problems[0], config)
         operators.grouped_gemm_list(
             outs, list(a_list), list(b_list), list(bias or []), sources, in_place, *rest
         )
     return outs
 
 
-def _plain_arguments(problem: Problem, config: GivenKnobs) -> tuple[Any, ...]:
-    tensors = [f if isinstance(f, Tensor) else None for f in (problem.alpha, problem.beta)]
-    numbers = [0.0 if isinstance(f, Tensor) else float(f) for f in (problem.alpha, problem.beta)]
-    return *tensors, *numbers, problem.activation, encode_config(config)
-
-
-def _run_operator(problem: Problem, grouped: bool, config: GivenKnobs) -> Tensor:
-    check_problem(problem, grouped)
-    out, in_place = problem.output(), problem.source is not None and problem.source is problem.out
-    source = None if in_place else problem.source
-    operators.gemm(
-        out,
-        problem.a,
-        problem.b,
-        problem.offs,
-        problem.bias,
-        source,
-        in_place,
-        *_plain_arguments(problem, config),
-    )
-    return out
+def _prepared(problem: Problem, grouped: bool) -> Problem:
+    """Cast and checked. As in torch, a call with `out` has neither autocast nor gradients."""
+    if problem.out is None:
+        problem = problem._replace(**autocast(a=problem.a, b=problem.b))
+    elif wants_gradient(*problem):
+        raise GradientError(
+            "an argument requires a gradient, but a call with out= is forward only: "
+            "leave out= out, or make the call under torch.no_grad()"
+        )
+    with torch.no_grad():
+        check_problem(problem, grouped)
+    return problem

@@ -24,28 +24,44 @@ def check_problem(problem: Problem, grouped: bool, index: int | None = None, fac
     """`index` is the problem's place in a list of `factors` problems."""
     at = "" if index is None else f"[{index}]"
     a_name, b_name = ("a", "b") if index is None else (f"a_list{at}", f"b_list{at}")
-    check_tensor(a_name, problem.a, FLOATS, (None, None))
-    (m, k), device = problem.a.shape, problem.a.device
-    check_tensor(b_name, problem.b, (problem.a.dtype,), (None, k, None) if grouped else (k, None), device)
-    *groups, _, n = problem.b.shape
+    a, b = problem.a, problem.b
+    a_groups = (None,) if grouped and getattr(a, "ndim", 2) > 2 else ()
+    b_groups: tuple[int | None, ...] = (None,) if grouped and getattr(b, "ndim", 3) > 2 else ()
+    check_tensor(a_name, a, FLOATS, (*a_groups, None, None))
+    if a_groups and b_groups:
+        b_groups = (a.shape[0],)
+    depth, device = problem.k if problem.b_index is None else None, a.device
+    check_tensor(b_name, b, (a.dtype,), (*b_groups, depth, None), device)
+    m, n, k = problem.m, problem.n, problem.k
     if max(m, n, k) > MAX_SIDE:
         raise InputError(f"{a_name} and {b_name} are {m}×{k} and {k}×{n}; no side may pass {MAX_SIDE}")
-    if grouped:
-        if not 1 <= groups[0] <= MAX_GROUPS:
-            raise InputError(f"b has {groups[0]} groups; it must have 1 to {MAX_GROUPS}")
-        check_tensor("offs", problem.offs, (torch.int32,), (groups[0],), device)
+    groups: tuple[int, ...] = (_check_groups(problem),) if grouped else ()
     if problem.bias is not None:
-        check_tensor(f"bias{at}", problem.bias, FLOATS, (*groups, n), device)
+        check_tensor(f"bias{at}", problem.bias, FLOATS, (*groups, m if problem.cuts_n else n), device)
     if problem.source is not None:
-        check_tensor(f"source{at}", problem.source, FLOATS, (m, n), device)
+        check_tensor(f"source{at}", problem.source, FLOATS, problem.result_shape, device)
     check_factor("alpha", problem.alpha, groups[0] if grouped else factors, device)
     check_factor("beta", problem.beta, groups[0] if grouped else factors, device)
     check_beta(problem.beta, problem.source)
     activation_name(problem.activation)
     dtype = problem.result_dtype
     if problem.out is not None:
-        check_tensor(f"out{at}", problem.out, (dtype,), (m, n), device)
+        check_tensor(f"out{at}", problem.out, (dtype,), problem.result_shape, device)
         check_writable(f"out{at}", problem.out)
+
+
+def _check_groups(problem: Problem) -> int:
+    """Returns how many there are: one for each matrix of a stack, and for each offset."""
+    a, b, offs = problem.a, problem.b, problem.offs
+    name, counted = ("a", a) if a.ndim == 3 else ("b", b) if b.ndim == 3 else ("offs", offs)
+    if a.ndim + b.ndim < 6:
+        size = None if name == "offs" else counted.shape[0]  # type: ignore[union-attr]
+        check_tensor("offs", offs, (torch.int32,), (size,), a.device)
+    elif offs is not None:
+        raise InputError("offs must be None where a and b both have a matrix for each group")
+    if not 1 <= problem.groups <= MAX_GROUPS:
+        raise InputError(f"{name} has {problem.groups} groups; it must have 1 to {MAX_GROUPS}")
+    return problem.groups
 
 
 def check_apart(problem: Problem) -> None:
@@ -93,7 +109,7 @@ def _is_same_view(source: Tensor, out: Tensor) -> bool:
 
 def common_fields(problems: Sequence[Problem]) -> dict[str, Any]:
     """The shape fields other than sizes. A lone row or column has no say in the layout."""
-    a = next((problem.a for problem in problems if min(problem.a.shape) > 1), problems[0].a)
+    a = next((problem.a for problem in problems if min(problem.a.shape[-2:]) > 1), problems[0].a)
     b = next((problem.b for problem in problems if min(problem.b.shape[-2:]) > 1), problems[0].b)
     first = problems[0]
     return {

@@ -1,15 +1,23 @@
-"""The GEMMs as torch operators, for torch.compile and torch.export.
+"""The GEMMs as torch operators that write into `out`, for torch.compile and torch.export.
 
-Each writes into `out`, which the traced code allocates. alpha and beta come as a tensor or else a number.
+The traced code allocates `out`. alpha and beta come as a tensor or else a number.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
-from tiletune.kernels.common.operators import decode_config, kernel_operator
+from tiletune.kernels.common.operators import decode_config, encode_config, kernel_operator
 from tiletune.kernels.gemm.launch import cache
 from tiletune.kernels.gemm.problem import Problem
+
+
+def plain_arguments(problem: Problem, config: Mapping[str, Any] | None) -> tuple[Any, ...]:
+    """An operator's last six."""
+    tensors = [f if isinstance(f, Tensor) else None for f in (problem.alpha, problem.beta)]
+    numbers = [0.0 if isinstance(f, Tensor) else float(f) for f in (problem.alpha, problem.beta)]
+    return *tensors, *numbers, problem.activation, encode_config(config)
 
 
 @kernel_operator("tiletune::gemm", "out")
@@ -28,12 +36,12 @@ def gemm(
     activation: str | None,
     config: str | None,
 ) -> None:
-    """Grouped where there is `offs`. An operator's arguments may not alias, hence `source_is_out`."""
+    """An operator's arguments may not alias, hence `source_is_out`."""
     factors = alpha if alpha_tensor is None else alpha_tensor, beta if beta_tensor is None else beta_tensor
     problem = Problem(
         a, b, offs, bias, out if source_is_out else source, *factors, activation, out.dtype, out
     )
-    cache.run(problem, offs is not None, decode_config(config))
+    cache.run(problem, problem.is_grouped, decode_config(config))
 
 
 @kernel_operator("tiletune::grouped_gemm_list", "out")

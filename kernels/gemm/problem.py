@@ -36,12 +36,14 @@ class Problem(NamedTuple):
     out: Tensor | None = None
     tf32: bool | None = None
     rows: Tensor | None = None
+    a_index: Tensor | None = None  # where `offs` cuts K: place i along K is `a[:, a_index[i]]`
+    b_index: Tensor | None = None
     gate: Gate | None = None
     chained: bool = False
 
     @property
     def m(self) -> int:
-        return (self.a if self.rows is None else self.rows).shape[0]
+        return self.a.shape[-2] if self.rows is None else self.rows.shape[0]
 
     @property
     def n(self) -> int:
@@ -54,16 +56,39 @@ class Problem(NamedTuple):
 
     @property
     def k(self) -> int:
-        return self.a.shape[1]
+        return self.a.shape[-1] if self.a_index is None else self.a_index.shape[0]
 
     @property
     def groups(self) -> int:
-        return 1 if self.offs is None else self.b.shape[0]
+        return self.weights.shape[0] if self.offs is None else self.offs.shape[0]
 
     @property
     def weights(self) -> Tensor:
-        """B as [G,K,N], for a dense GEMM too."""
-        return self.b[None] if self.offs is None else self.b
+        """B, as [1,K,N] for a dense GEMM."""
+        return self.b[None] if self.offs is None and self.b.ndim == 2 else self.b
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.offs is not None or self.a.ndim == 3
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether the result is [G,M,N]: `offs` cuts K, or both operands are stacks."""
+        return self.is_grouped and self.a.ndim == self.b.ndim
+
+    @property
+    def cuts_n(self) -> bool:
+        """No kernel does. They run the `transposed` problem, which cuts M."""
+        return self.a.ndim > self.b.ndim
+
+    def transposed(self) -> "Problem":
+        source = None if self.source is None else self.source.mT
+        out = source if self.out is self.source else None if self.out is None else self.out.mT
+        return self._replace(a=self.b.mT, b=self.a.mT, source=source, out=out)
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return (self.groups, self.m, self.n) if self.is_stacked else (self.m, self.n)
 
     @property
     def result_dtype(self) -> torch.dtype:
@@ -81,4 +106,4 @@ class Problem(NamedTuple):
 
     def output(self) -> Tensor:
         """`out`, or else a new tensor."""
-        return self.a.new_empty((self.m, self.n), dtype=self.result_dtype) if self.out is None else self.out
+        return self.a.new_empty(self.result_shape, dtype=self.result_dtype) if self.out is None else self.out

@@ -9,7 +9,7 @@ from tiletune.autotune.values.mappings import Shape
 
 
 class Knobs(NamedTuple):
-    """A whole configuration. A list of GEMMs has neither of the last two."""
+    """A whole configuration. A list of GEMMs has neither of the last two, and a result [G,M,N] no `tma`."""
 
     block_m: int
     block_n: int
@@ -118,4 +118,19 @@ def is_legal(knobs: Mapping[str, Any], shape: Shape) -> bool:
 
 def check_knobs(knobs: Mapping[str, Any], shape: Shape | None = None) -> None:
     if reason := objection(knobs, shape):
+        raise InputError(f"config: {reason}")
+
+
+STACK_SCHEDULES = ("tiled", "specialised")
+
+
+def stack_objection(knobs: Mapping[str, Any], shape: Shape | None = None) -> str | None:
+    """As `objection`, for a result [G,M,N]."""
+    if (name := knobs.get("schedule", "tiled")) not in STACK_SCHEDULES:
+        return f"for a result [G,M,N], schedule must be {' or '.join(STACK_SCHEDULES)}, not {name!r}"
+    return objection(knobs, shape)
+
+
+def check_stack_knobs(knobs: Mapping[str, Any], shape: Shape | None = None) -> None:
+    if reason := stack_objection(knobs, shape):
         raise InputError(f"config: {reason}")

@@ -5,9 +5,10 @@ from typing import Any
 
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.fields import MAX_LIST, Field
+from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.schema import Schema
 from tiletune.kernels.epilogue.fields import ACTIVATION, DTYPE, OUT_DTYPE, SOURCE, with_out_dtype
-from tiletune.kernels.gemm.schedules import SCHEDULES, is_legal
+from tiletune.kernels.gemm.schedules import SCHEDULES, STACK_SCHEDULES, is_legal, stack_objection
 
 MAX_SIDE = 2**31 - 2**16  # rows and columns are counted in 32 bits, with room for a last tile
 MAX_GROUPS = MAX_LIST
@@ -35,10 +36,12 @@ SPACE: dict[str, tuple[Any, ...]] = {
     "tma": (False, True),
     "schedule": tuple(SCHEDULES),
 }
+STACK_SPACE: dict[str, tuple[Any, ...]] = {**LIST_SPACE, "band": (2, 4, 8, 16), "schedule": STACK_SCHEDULES}
 
+_LAYOUTS = ("nn", "nt", "tn", "tt")
 _COMMON = (
     DTYPE,
-    Field("layout", "str", "nt", choices=("nn", "nt", "tn", "tt")),
+    Field("layout", "str", "nt", choices=_LAYOUTS),
     Field("tf32", "bool", False),
     ACTIVATION,
     Field("bias", "bool", False),
@@ -64,14 +67,27 @@ def _complete_dense(values: dict[str, Any]) -> dict[str, Any]:
     return _canonical(values, [values["m"]], [values["n"]], [values["k"]])
 
 
-def _complete_grouped(values: dict[str, Any]) -> dict[str, Any]:
-    if "ms" in values:
-        for name, value in {"groups": len(values["ms"]), "m": _side("m").parse(sum(values["ms"]))}.items():
+def _with_sum(values: dict[str, Any], kernel: str, side: str) -> dict[str, Any]:
+    """The groups' own sizes along `side` give their number and their sum."""
+    if (sizes := values.get(f"{side}s")) is not None:
+        for name, value in {"groups": len(sizes), side: _side(side).parse(sum(sizes))}.items():
             if values.setdefault(name, value) != value:
-                raise InputError(f"{name} is {values[name]}, but ms makes it {value}")
-    elif "groups" not in values or "m" not in values:
-        raise InputError("grouped_gemm needs ms=ROWS,ROWS,... or else both groups= and m=")
+                raise InputError(f"{name} is {values[name]}, but {side}s makes it {value}")
+    elif "groups" not in values or side not in values:
+        raise InputError(f"{kernel} needs {side}s=ROWS,ROWS,... or else both groups= and {side}=")
     return _complete_dense(values)
+
+
+def _complete_grouped(values: dict[str, Any]) -> dict[str, Any]:
+    return _with_sum(values, "grouped_gemm", "m")
+
+
+def _complete_ragged_k(values: dict[str, Any]) -> dict[str, Any]:
+    return _with_sum(values, "grouped_gemm_ragged_k", "k")
+
+
+def _suits_stack(knobs: Config, shape: Shape) -> bool:
+    return stack_objection(knobs, shape) is None
 
 
 def _complete_list(values: dict[str, Any]) -> dict[str, Any]:
@@ -114,4 +130,30 @@ LISTED = Schema(
     target="tiletune.kernels.gemm.tunable:GROUPED_GEMM_LIST",
     complete=_complete_list,
 )
-SCHEMAS = (GROUPED, DENSE, LISTED)
+RAGGED_K = Schema(
+    "grouped_gemm_ragged_k",
+    (
+        _side("ks", kind="ints", required=False, hidden=True),
+        Field("groups", required=False, minimum=1, maximum=MAX_GROUPS),
+        _side("m"),
+        _side("n"),
+        _side("k", required=False),
+        *(Field("layout", "str", "tn", choices=_LAYOUTS) if f.name == "layout" else f for f in _COMMON),
+        Field("gather", "str", "none", choices=("none", "a", "b")),
+    ),
+    STACK_SPACE,
+    nearest=("groups", "m", "n", "k"),
+    target="tiletune.kernels.gemm.tunable:GROUPED_GEMM_RAGGED_K",
+    where=_suits_stack,
+    complete=_complete_ragged_k,
+)
+BATCHED = Schema(
+    "grouped_gemm_batched",
+    (Field("groups", minimum=1, maximum=MAX_GROUPS), _side("m"), _side("n"), _side("k"), *_COMMON),
+    STACK_SPACE,
+    nearest=("groups", "m", "n", "k"),
+    target="tiletune.kernels.gemm.tunable:GROUPED_GEMM_BATCHED",
+    where=_suits_stack,
+    complete=_complete_dense,
+)
+SCHEMAS = (GROUPED, RAGGED_K, BATCHED, DENSE, LISTED)

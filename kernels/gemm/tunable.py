@@ -1,4 +1,4 @@
-"""The three GEMMs, declared to the tuner."""
+"""The GEMMs, declared to the tuner."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +11,19 @@ from tiletune.kernels.gemm import schema
 from tiletune.kernels.gemm.arguments import check_problem, common_fields, split_list
 from tiletune.kernels.gemm.launch import launcher
 from tiletune.kernels.gemm.problem import Problem
-from tiletune.kernels.gemm.tuning import baselines, choices, inputs, model, reference
+from tiletune.kernels.gemm.tuning import baselines, choices, inputs, model, reference, stacks
 
 
 def _key(problem: Problem, grouped: bool) -> dict[str, Any]:
     check_problem(problem, grouped)
     sizes = {"m": problem.m, "n": problem.n, "k": problem.k}
     return ({"groups": problem.groups} if grouped else {}) | sizes | common_fields([problem])
+
+
+def _ragged_k_key(a: Any, b: Any, offs: Any, **options: Any) -> dict[str, Any]:
+    problem = Problem(a, b, offs, **options)
+    gather = "a" if problem.a_index is not None else "b" if problem.b_index is not None else "none"
+    return _key(problem, grouped=True) | {"gather": gather}
 
 
 def _list_key(a_list: Any, b_list: Any, **options: Any) -> dict[str, Any]:
@@ -49,6 +55,29 @@ GROUPED_GEMM = _declare(
     baselines=baselines.GROUPED,
     served_by="tiletune.kernels.gemm.api:grouped_gemm",
 )
+_FOR_STACKS: dict[str, Any] = {
+    "tolerance": stacks.tolerance,
+    "default": stacks.default,
+    "shortlist": stacks.shortlist,
+    "flops": stacks.flops,
+    "bytes": stacks.bytes_moved,
+    "reference": reference.stacked_gemm,
+    "served_by": "tiletune.kernels.gemm.api:grouped_gemm",
+}
+GROUPED_GEMM_RAGGED_K = tunable(
+    schema=schema.RAGGED_K,
+    inputs=inputs.ragged_k,
+    key=_ragged_k_key,
+    baselines=baselines.RAGGED_K,
+    **_FOR_STACKS,
+)(launcher.grouped_gemm)
+GROUPED_GEMM_BATCHED = tunable(
+    schema=schema.BATCHED,
+    inputs=inputs.batched,
+    key=lambda a, b, offs=None, **options: _key(Problem(a, b, offs, **options), grouped=True),
+    baselines=baselines.BATCHED,
+    **_FOR_STACKS,
+)(launcher.grouped_gemm)
 GEMM = _declare(
     schema.DENSE,
     launcher.gemm,
@@ -67,3 +96,15 @@ GROUPED_GEMM_LIST = _declare(
     baselines=baselines.LISTED,
     served_by="tiletune.kernels.gemm.api:grouped_gemm_list",
 )
+
+
+def call_of(problem: Problem, grouped: bool) -> tuple[Tunable, list[Any], dict[str, Any]]:
+    """The kernel that runs a problem, and the problem as its arguments. It must not cut N."""
+    check_problem(problem, grouped)
+    options = problem._asdict()
+    args = [options.pop(name) for name in ("a", "b", "offs")]
+    if not grouped:
+        return GEMM, args[:2], options
+    if not problem.is_stacked:
+        return GROUPED_GEMM, args, options
+    return GROUPED_GEMM_BATCHED if problem.offs is None else GROUPED_GEMM_RAGGED_K, args, options

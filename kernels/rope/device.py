@@ -47,6 +47,7 @@ def rope_kernel(
     ALIGNED: tl.constexpr,
     BLENDED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    BACKWARDS: tl.constexpr,
     PAIRS: tl.constexpr,
     PAIR_BITS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -90,6 +91,8 @@ def rope_kernel(
     else:
         cos, sin = looked_up(table, table_rows, position, pair, PAIRS)
 
+    if BACKWARDS:
+        sin = -sin
     dtype: tl.constexpr = q[0].dtype.element_ty
     x, y = x * cos - y * sin, x * sin + y * cos
     if INTERLEAVED:

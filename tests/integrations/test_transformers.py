@@ -137,17 +137,6 @@ def test_f32_tokens_meet_half_precision_weights_as_under_autocast(device):
     assert torch.equal(wide.bfloat16(), experts(tokens, ids, weights))
 
 
-@pytest.mark.parametrize("name", ["gate_up_proj", "down_proj_bias", "hidden_states", "top_k_weights"])
-def test_a_gradient_raises_rather_than_vanishes(device, name):
-    experts, (tokens, ids, weights) = random_layer("gpt_oss", device)
-    experts.requires_grad_(False)
-    (dict(experts.named_parameters()) | {"hidden_states": tokens, "top_k_weights": weights})[
-        name
-    ].requires_grad_()
-    with torch.enable_grad(), pytest.raises(tiletune.InputError, match="requires a gradient"):
-        experts(tokens, ids, weights)
-
-
 def test_routing_of_the_wrong_shape_is_refused(device):
     experts, (tokens, ids, weights) = random_layer("mixtral", device)
     with pytest.raises(tiletune.InputError, match=r"^ids has shape"):

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import tiletune
-from support.gemm import assert_equal, integers
+from support.gemm import assert_equal, integers, of_any_form
 from tiletune.autotune.values.mappings import Config
-from tiletune.kernels.gemm.schedules import SCHEDULES
+from tiletune.kernels.gemm.schedules import SCHEDULES, STACK_SCHEDULES
+from tiletune.kernels.gemm.schema import BATCHED, RAGGED_K
 from tiletune.kernels.rope.schema import ROPE
 from tiletune.kernels.rope.tiles import check_tile
 
@@ -171,6 +172,36 @@ def test_random_legal_gemm_configurations_are_right_on_random_awkward_shapes(dev
             view = one["out"]
             old.as_strided(view.shape, view.stride(), view.storage_offset()).copy_(view)
             assert_equal(buffer, old)  # nothing around `out` was written
+
+
+@pytest.mark.parametrize("schema", [RAGGED_K, BATCHED], ids=lambda schema: schema.name)
+@pytest.mark.parametrize("schedule", STACK_SCHEDULES)
+@pytest.mark.parametrize("sides", [SIZES, (8, 24, 72, 136)], ids=["odd", "aligned"])
+def test_random_legal_configurations_are_right_on_random_awkward_stacks(
+    device, request, schema, schedule, sides
+):
+    chance = random.Random(request.node.name)
+    torch.manual_seed(0)
+    groups, (m, n, k), dtype = chance.randint(1, 4), chance.choices(sides, k=3), chance.choice(FLOATS[:2])
+    lead = (groups,) if schema is BATCHED else ()
+    shapes = {"a": (*lead, k, m), "b": (*lead, k, n), "bias": (groups, n), "source": (groups, m, n)}
+    given = {"alpha": 2.0, "beta": -1.0}
+    for name, shape in (shapes | {"out": shapes["source"]}).items():
+        whole, view = awkward_view(chance, shape) if sides is SIZES else (shape, lambda x: x)
+        buffer = integers(*whole, device=device, dtype=dtype)
+        given[name] = view(buffer).mT if name == "a" else view(buffer)
+    if not lead:
+        given["offs"] = torch.randint(k + 1, (groups,), dtype=torch.int32, device=device).sort().values
+    out, wanted = given.pop("out"), buffer.clone()
+    view(wanted).copy_(of_any_form(**given))
+    shape = tiletune.explain(tiletune.grouped_gemm, **given, out=out).shape
+    for config in legal_gemm_configs(chance, schema, shape, schedule):
+        try:
+            tiletune.grouped_gemm(**given, out=out, config=config)
+            break
+        except tiletune.InputError as error:
+            assert "does not fit the device" in str(error)
+    assert_equal(buffer, wanted)
 
 
 @pytest.mark.parametrize("width", [2, 64, 66, 128, 130, 1024])

@@ -110,7 +110,7 @@ def test_the_operator_passes_opcheck(device, call):
     assert set(torch.library.opcheck(operator, tuple(args), kwargs).values()) == {"SUCCESS"}
 
 
-@float_calls
+@pytest.mark.parametrize("call", [fill_random, linear_combination])
 def test_a_gradient_is_refused_and_never_dropped(device, backend, call):
     weight = activations(device).requires_grad_()
     with pytest.raises(tiletune.InputError, match="requires a gradient"):

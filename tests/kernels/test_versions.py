@@ -79,4 +79,4 @@ def test_a_kernel_names_the_public_function_that_fronts_it(name):
     kernel = load(builtin_schemas()[name].target)
     function = pkgutil.resolve_name(kernel.served_by)
     assert function is getattr(tiletune, function.__name__)
-    assert function.tunable is kernel
+    assert function.tunable.served_by == kernel.served_by

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+from tiletune.kernels.epilogue.reference import TORCH_ACTIVATIONS
 from tiletune.kernels.gemm.tuning import reference
 
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
@@ -57,3 +58,50 @@ EVERY_PATH = [
     pytest.param(config, id=name, marks=[pytest.mark.gpu] if name.startswith(("dealt", "lockstep-")) else [])
     for name, config in PATHS.items()
 ]
+
+_WIDE = {"block_m": 128, "block_n": 256, "block_k": 64, "num_stages": 3, "schedule": "specialised"}
+_SMALL = {"block_m": 64, "block_n": 128, "block_k": 64, "num_stages": 3, "schedule": "tiled", "swap": False}
+# The same for a result [G,M,N].
+STACK_PATHS = {
+    "tiled": _SMALL | {"split_k": 1},
+    "split": _SMALL | {"block_m": 32, "block_k": 32, "split_k": 3, "swap": True},
+    "specialised": _WIDE,
+    "deep": _WIDE | {"num_stages": 4},
+    "short": _WIDE | {"block_k": 32, "num_stages": 6},
+    "tall": _WIDE | {"block_m": 256, "block_n": 128, "block_k": 32, "num_stages": 8},
+    "narrow": _WIDE | {"block_n": 64, "block_k": 128},
+}
+EVERY_STACK_PATH = [
+    pytest.param(
+        config, id=name, marks=[] if name in ("tiled", "split", "specialised") else [pytest.mark.gpu]
+    )
+    for name, config in STACK_PATHS.items()
+]
+
+
+def of_any_form(a, b, offs=None, bias=None, source=None, alpha=1.0, beta=0.0, activation=None):
+    """`gemm` or `grouped_gemm` in f64, in steps that autograd follows."""
+    a, b = a.double(), b.double()
+
+    def finish(product, group, source_part, bias_shape=(1, -1)):
+        scales = (f.double().flatten()[group % f.numel()] if torch.is_tensor(f) else f for f in (alpha, beta))
+        x = next(scales) * product
+        if source is not None:
+            x = x + next(scales) * source.double()[source_part]
+        if bias is not None:
+            x = x + torch.atleast_2d(bias.double())[group].reshape(bias_shape)
+        return TORCH_ACTIVATIONS[activation or "none"](x)
+
+    if offs is None:
+        if a.ndim == 2:
+            return finish(a @ b, 0, ...)
+        return torch.stack([finish(a[g] @ b[g], g, g) for g in range(len(a))])
+    ends = offs.tolist()
+    cuts = list(enumerate(itertools.starmap(slice, itertools.pairwise([0, *ends]))))
+    if b.ndim == 3:
+        parts = [finish(a[cut] @ b[g], g, cut) for g, cut in cuts]
+        return torch.cat([*parts, a.new_zeros(len(a) - ends[-1], b.shape[2])])
+    if a.ndim == 3:
+        parts = [finish(a[g] @ b[:, cut], g, (..., cut), (-1, 1)) for g, cut in cuts]
+        return torch.cat([*parts, a.new_zeros(a.shape[1], b.shape[1] - ends[-1])], 1)
+    return torch.stack([finish(a[:, cut] @ b[cut], g, g) for g, cut in cuts])

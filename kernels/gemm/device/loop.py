@@ -32,12 +32,12 @@ def multiply(product: Product, tile: Tile, steps: Steps, V: Variant) -> tl.tenso
         at = step * V.block_k
         left = load_a(product.a, tile, rows, at, product.k, V)
         right = load_b(product.b, tile, columns, at, product.n, product.k, V)
-        acc = _accumulate(acc, left, right, V)
+        acc = accumulate(acc, left, right, V)
     return acc.T if V.swap else acc
 
 
 @triton.jit
-def _accumulate(acc: tl.tensor, left: tl.tensor, right: tl.tensor, V: Variant) -> tl.tensor:
+def accumulate(acc: tl.tensor, left: tl.tensor, right: tl.tensor, V: Variant) -> tl.tensor:
     if INTERPRETING:
         left, right = widen(left), widen(right)
     if V.swap:

@@ -1,5 +1,6 @@
 """The quick way from a call to its launch: a problem like an earlier one skips the checks and the plan."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from tiletune.kernels.common.checks import has_memory, tangents_are_on
 from tiletune.kernels.gemm.arguments import check_list_apart
 from tiletune.kernels.gemm.launch.launcher import Launcher
 from tiletune.kernels.gemm.problem import Problem
-from tiletune.kernels.gemm.tunable import GEMM, GROUPED_GEMM, GROUPED_GEMM_LIST
+from tiletune.kernels.gemm.tunable import GROUPED_GEMM_LIST, call_of
 
 _launchers: Memo[Launcher] = Memo()
 
@@ -30,7 +31,10 @@ def facts_of(x: Any) -> Any:
 
 
 def _key(problem: Problem, grouped: bool, config: Mapping[str, Any] | None) -> tuple[Any, ...]:
-    a, b, offs, bias, source, alpha, beta, activation, out_dtype, out, _, rows, *_ = problem  # quickest
+    # Quicker than by name.
+    a, b, offs, bias, source, alpha, beta, activation, out_dtype, out, _, rows, a_index, b_index, _, _ = (
+        problem
+    )
     return (
         facts_of(a),
         facts_of(b),
@@ -38,31 +42,32 @@ def _key(problem: Problem, grouped: bool, config: Mapping[str, Any] | None) -> t
         bias is None or facts_of(bias),
         source is None or facts_of(source),
         out is None or facts_of(out),
-        type(alpha) is float or facts_of(alpha),
+        alpha == 1 if type(alpha) is float else (facts_of(alpha), isinstance(alpha, Tensor) or alpha == 1),
         beta == 0 if type(beta) is float else (facts_of(beta), isinstance(beta, Tensor) or beta == 0),
         activation,
         out_dtype,
         a.dtype is torch.float32 and problem.uses_tf32,
         grouped,
-        rows is None or facts_of(rows),
+        rows is a_index is b_index is None or (facts_of(rows), facts_of(a_index), facts_of(b_index)),
         torch.is_grad_enabled(),
         config is None or tuple(config.items()),
     )
 
 
-def run(problem: Problem, grouped: bool, config: Mapping[str, Any] | None) -> Tensor:
+def known(problem: Problem, grouped: bool, config: Mapping[str, Any] | None) -> Launcher | None:
+    """The launcher of an earlier problem like this one, which therefore passed every check."""
     try:
-        key = None if tangents_are_on() else _key(problem, grouped, config)
-        launcher = _launchers.get(key)
+        return None if tangents_are_on() else _launchers.get(_key(problem, grouped, config))
     except (AttributeError, TypeError, RuntimeError):  # a bad argument, which the checks will name
-        key, launcher = None, None
-    if launcher is None:
-        options = problem._asdict()
-        args = [options.pop(name) for name in ("a", "b", "offs")]
-        knobs = (
-            GROUPED_GEMM.choose(args, options, config) if grouped else GEMM.choose(args[:2], options, config)
-        )
-        launcher = _launchers.keep(key, Launcher(problem, knobs)) if key else Launcher(problem, knobs)
+        return None
+
+
+def run(problem: Problem, grouped: bool, config: Mapping[str, Any] | None) -> Tensor:
+    if (launcher := known(problem, grouped, config)) is None:
+        kernel, args, options = call_of(problem, grouped)
+        launcher = Launcher(problem, kernel.choose(args, options, config))
+        with contextlib.suppress(TypeError):  # a value in `config` that cannot be hashed
+            _launchers.keep(_key(problem, grouped, config), launcher)
     return launcher.run(problem)
 
 

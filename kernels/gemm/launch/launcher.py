@@ -11,10 +11,10 @@ from torch import Tensor
 from tiletune.kernels.common.launching import is_current, mark_written, on_device
 from tiletune.kernels.common.relaunch import can_relaunch, is_watched
 from tiletune.kernels.gemm.arguments import check_apart, check_problem, part_options, split_list
-from tiletune.kernels.gemm.launch import listed, portable, rowwise, specialised
+from tiletune.kernels.gemm.launch import listed, portable, rowwise, specialised, stacked
 from tiletune.kernels.gemm.launch.plan import Plan
 from tiletune.kernels.gemm.problem import Problem
-from tiletune.kernels.gemm.schedules import SCHEDULES, Knobs, check_knobs
+from tiletune.kernels.gemm.schedules import SCHEDULES, Knobs, check_knobs, check_stack_knobs
 
 _KERNELS = {
     "portable": (portable.supports, portable.plan),
@@ -26,6 +26,8 @@ _KERNELS = {
 def make_plan(problem: Problem, knobs: Knobs) -> Plan:
     """`problem` has its `out`. A winner may meet strides, or a device, that it was not tuned on."""
     knobs = knobs._replace(split_k=max(1, min(knobs.split_k, triton.cdiv(problem.k, knobs.block_k))))
+    if problem.is_stacked:
+        return stacked.plan(problem, knobs)
     kernel = SCHEDULES[knobs.schedule].kernel
     supports, plan = _KERNELS[kernel]
     if supports(problem, knobs):
@@ -44,9 +46,11 @@ class Launcher:
     """For checked problems that differ only in addresses and numbers. It plans at the first."""
 
     def __init__(self, problem: Problem, knobs: Mapping[str, Any]) -> None:
+        if problem.is_stacked:
+            check_stack_knobs(knobs)
         self._knobs, self._device = _checked(knobs), problem.a.device
         like = {"dtype": problem.result_dtype, "device": self._device}
-        self._allocate = functools.partial(torch.empty, problem.m, problem.n, **like)
+        self._allocate = functools.partial(torch.empty, *problem.result_shape, **like)
         self._plan: Plan | None = None
         self._relaunch: Callable[[Sequence[Any]], None] | None = None
 
@@ -78,7 +82,7 @@ def _launch(problem: Problem, grouped: bool, knobs: Mapping[str, Any]) -> Tensor
     return Launcher(problem, knobs).run(problem)
 
 
-def grouped_gemm(a: Tensor, b: Tensor, offs: Tensor, **options: Any) -> Tensor:
+def grouped_gemm(a: Tensor, b: Tensor, offs: Tensor | None = None, **options: Any) -> Tensor:
     """`options` are the epilogue's arguments and every knob."""
     epilogue, knobs = part_options(options)
     return _launch(Problem(a, b, offs, **epilogue), True, knobs)

@@ -109,6 +109,43 @@ def _fused(a: Tensor, b: Tensor, **options: Any) -> Timed:
     return _with_precision(problem, fused) if problem.result_dtype == a.dtype else None
 
 
+def _stacked(multiply: Callable[[Tensor, Tensor, Any], Callable[[Tensor, Tensor], Tensor]]) -> Prepared:
+    """`multiply` is given the operands beforehand, and returns the part to time. Gathering is timed too."""
+
+    def prepare(a: Tensor, b: Tensor, offs: Tensor | None = None, **options: Any) -> Timed:
+        problem, product = Problem(a, b, offs, **options), multiply(a, b, offs)
+
+        def run() -> Tensor:
+            left = a if problem.a_index is None else a.mT.index_select(0, problem.a_index).mT
+            out = product(left, b if problem.b_index is None else b.index_select(0, problem.b_index))
+            if problem.source is not None:
+                out.mul_(problem.alpha).add_(problem.source, alpha=float(problem.beta))
+            if problem.bias is not None:
+                out += problem.bias[:, None]
+            return _activate(problem, out)
+
+        return _with_precision(problem, run)
+
+    return Prepared(prepare)
+
+
+def _loop_over_k(a: Tensor, b: Tensor, offs: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    spans = list(itertools.pairwise([0, *offs.tolist()]))
+
+    def run(left: Tensor, right: Tensor) -> Tensor:
+        out = a.new_empty(len(spans), a.shape[0], b.shape[1])
+        for group, (start, end) in enumerate(spans):
+            torch.mm(left[:, start:end], right[start:end], out=out[group])
+        return out
+
+    return run
+
+
+RAGGED_K = {
+    "torch.mm loop": _stacked(_loop_over_k),
+    "grouped_mm": _stacked(lambda a, b, offs: functools.partial(torch.nn.functional.grouped_mm, offs=offs)),
+}
+BATCHED = {"torch.bmm": _stacked(lambda a, b, offs: torch.bmm)}
 GROUPED = {"torch.mm loop": Prepared(_loop), "grouped_mm": Prepared(_grouped_mm)}
 DENSE = {
     "torch.mm": Prepared(lambda a, b, **options: _dense([Problem(a, b, **options)])),

@@ -10,6 +10,7 @@ from tiletune.autotune.declare.tunable import Keywords
 from tiletune.kernels.gemm.tuning.routing import deal_rows
 
 ALPHA, BETA = 0.75, 0.5
+_CHOICES = 8  # of experts, for each token
 
 
 def _matrix(size: tuple[int, ...], letter: str, scale: float, **like: Any) -> torch.Tensor:
@@ -57,3 +58,30 @@ def grouped_gemm_list(
     problems = [_problem(device, (), m, n, k, shape) for m, n, k in zip(ms, ns, ks, strict=True)]
     a, b, bias, source = map(list, zip(*problems, strict=True))
     return a, b, _keywords(shape, bias, source)
+
+
+def _stack_keywords(groups: int, m: int, n: int, device: torch.device, shape: dict[str, Any]) -> Keywords:
+    bias = torch.randn(groups, n, device=device, dtype=shape["dtype"]) if shape["bias"] else None
+    source = torch.randn(groups, m, n, device=device, dtype=shape["out_dtype"]) if shape["source"] else None
+    return _keywords(shape, bias, source)
+
+
+def batched(device: torch.device, groups: int, m: int, n: int, k: int, **shape: Any) -> tuple[Any, ...]:
+    like = {"device": device, "dtype": shape["dtype"]}
+    a = _matrix((groups, m, k), shape["layout"][0], 1.0, **like)
+    b = _matrix((groups, k, n), shape["layout"][1], max(k, 1) ** -0.5, **like)
+    return a, b, _stack_keywords(groups, m, n, device, shape)
+
+
+def ragged_k(
+    device: torch.device, groups: int, m: int, n: int, k: int, ks: Sequence[int] = (), **shape: Any
+) -> tuple[Any, ...]:
+    """A gathered operand is as the expert layer's tokens are: each of its rows is read by several groups."""
+    like, ks = {"device": device, "dtype": shape["dtype"]}, ks or deal_rows(groups, k)
+    tokens = max(2, k // _CHOICES)
+    a = _matrix((m, tokens if shape["gather"] == "a" else k), shape["layout"][0], 1.0, **like)
+    b = _matrix((tokens if shape["gather"] == "b" else k, n), shape["layout"][1], max(*ks, 1) ** -0.5, **like)
+    keywords = _stack_keywords(groups, m, n, device, shape)
+    if shape["gather"] != "none":
+        keywords[f"{shape['gather']}_index"] = torch.randint(tokens, (k,), device=device, dtype=torch.int32)
+    return a, b, torch.tensor(list(itertools.accumulate(ks)), dtype=torch.int32, device=device), keywords

@@ -50,6 +50,24 @@ def grouped_gemm(a: Tensor, b: Tensor, offs: Tensor, **options: Any) -> Tensor:
     return out
 
 
+def stacked_gemm(
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None = None,
+    *,
+    a_index: Tensor | None = None,
+    b_index: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    """The two forms whose result is [G,M,N]."""
+    a, b = a if a_index is None else a[:, a_index], b if b_index is None else b[b_index]
+    if offs is None:
+        pairs = list(zip(a, b, strict=True))
+    else:
+        pairs = [(a[:, start:end], b[start:end]) for start, end in itertools.pairwise([0, *offs.tolist()])]
+    return torch.stack([gemm(*pair, **_of_group(options, g, g)) for g, pair in enumerate(pairs)])
+
+
 def grouped_gemm_list(a_list: Sequence[Tensor], b_list: Sequence[Tensor], **options: Any) -> list[Tensor]:
     return [
         gemm(a, b, **_of_group(options, i, i)) for i, (a, b) in enumerate(zip(a_list, b_list, strict=True))

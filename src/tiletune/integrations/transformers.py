@@ -46,7 +46,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         out = experts(
             x, up, down, top_k_index, top_k_weights, gate_up_bias=biases[0], down_bias=biases[1], **gate
         )
-    return out if x is hidden_states else out.to(hidden_states.dtype)
+    return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
 
 
 def _known_gate(module: Any) -> dict[str, Any] | None:
@@ -76,9 +76,10 @@ def _step_by_step(
     weights: Tensor,
 ) -> Tensor:
     """For a module with a gate, an activation or a norm of its own, whose code runs on the sorted rows."""
-    check_tensor("x", x, FLOATS, (None, None))
-    check_tensor("ids", ids, IDS, (x.shape[0], None), x.device)
-    check_tensor("weights", weights, FLOATS, tuple(ids.shape), x.device)
+    with torch.no_grad():
+        check_tensor("x", x, FLOATS, (None, None))
+        check_tensor("ids", ids, IDS, (x.shape[0], None), x.device)
+        check_tensor("weights", weights, FLOATS, tuple(ids.shape), x.device)
     offs, positions, slots, tokens = sort_operator(ids, matrices[0].shape[0])
     rows = grouped_gemm(x.index_select(0, tokens), matrices[0].mT, offs, bias=biases[0])
     rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
@@ -86,7 +87,8 @@ def _step_by_step(
     if getattr(module, "has_post_expert_norm", False):
         # Other devices' rows count as an expert's of this one, so that they index nothing out of bounds.
         rows = module._apply_post_expert_norm(rows, ids.flatten()[slots].clamp(0, len(offs) - 1))
-        check_tensor("the result of the experts' norm", rows, FLOATS, device=x.device)
+        with torch.no_grad():
+            check_tensor("the result of the experts' norm", rows, FLOATS, device=x.device)
     return combine_operator(rows, positions, weights, x.dtype)
 
 

@@ -5,6 +5,8 @@ import torch
 import tiletune
 from support.cross_compile import TARGETS, cross_compile
 from support.gemm import PATHS, operands
+from tiletune.kernels.gemm.launch import cache
+from tiletune.kernels.gemm.problem import Problem
 
 
 def default_calls():
@@ -22,6 +24,20 @@ def hopper_calls():
         tiletune.grouped_gemm(a, b, offs, config=PATHS[path])
     epilogue = {"bias": source[0], "source": source, "beta": 1.0, "activation": "gelu"}
     tiletune.gemm(a, b[0].contiguous(), **epilogue, config=PATHS["specialised"] | {"num_stages": 4})
+
+
+def backward_calls():
+    a, b, offs = operands([70, 30], 72, 64, "cpu")
+    bias = b[:, 0].clone().requires_grad_()
+    tiletune.grouped_gemm(a, b.requires_grad_(), offs, bias=bias, activation="gelu").sum().backward()
+
+
+def large_stack_calls():
+    a, b, offs = operands([700, 300] * 8, 512, 1024, "cpu")
+    index = torch.empty(len(a), dtype=torch.int32)
+    tiletune.grouped_gemm(a.T, a, offs)
+    cache.run(Problem(a.T, a, offs, b_index=index), True, None)
+    tiletune.grouped_gemm(b.mT, b)
 
 
 def prefetching_calls():
@@ -47,6 +63,22 @@ def test_defaults_compile_and_fit_on_every_target():
         names = [launch.name.removesuffix("_kernel") for launch in launches]
         assert names == ["grouped", "grouped", "listed", "rowwise"]
         assert max(launch.shared_bytes for launch in launches) <= TARGETS[arch].shared_bytes
+
+
+def test_a_backward_pass_compiles_and_fits_on_every_target():
+    for arch, launches in cross_compile(backward_calls).items():
+        names = [launch.name.removesuffix("_kernel") for launch in launches]
+        assert names == ["grouped", "linear_combination", "activation_gradient", "stacked", "stacked"]
+        assert max(launch.shared_bytes for launch in launches) <= TARGETS[arch].shared_bytes
+
+
+def test_large_stacks_keep_their_wgmmas_in_flight_and_gather_16_bytes_at_a_time():
+    launches = cross_compile(large_stack_calls, ["sm_90"])["sm_90"]
+    assert [launch.name for launch in launches] == ["specialised_stacked_kernel"] * 3
+    for launch in launches:
+        assert launch.spills == 0 and launch.shared_bytes <= TARGETS["sm_90"].shared_bytes
+        assert launch.sass.count("WARPGROUP.DEPBAR.LE gsb0, 0x1") == 2
+    assert [launch.sass.count("LDGSTS.E.BYPASS.128") for launch in launches] == [0, 16, 0]
 
 
 def test_hopper_paths_use_tma_and_wgmma_without_spills():

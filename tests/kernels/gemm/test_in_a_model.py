@@ -54,16 +54,6 @@ def test_operators_pass_opcheck(device):
     assert {value for result in results for value in result.values()} == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("index", [0, 1, 3])
-def test_a_gradient_is_never_lost(device, index):
-    args = arguments(device)
-    args[index].requires_grad_()
-    with torch.no_grad():
-        layer(*args)
-    with pytest.raises(RuntimeError, match="requires a gradient"):
-        layer(*args)
-
-
 @pytest.mark.filterwarnings("ignore")
 def test_a_tangent_is_never_lost_even_after_the_same_call_without_one(device):
     a, b, offs, _, _ = arguments(device)

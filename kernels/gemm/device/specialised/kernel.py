@@ -23,7 +23,7 @@ _ROWS_OF_16_BYTES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]
 
 
 @gluon.jit
-def _buffers(of: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+def buffers_for(of: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(of.dtype, [COUNT] + of.block_type.shape, of.layout)  # noqa: RUF005
 
 
@@ -75,10 +75,10 @@ def specialised_kernel(
         layout: gl.constexpr = gl.NVMMASharedLayout(min(2 * V.block_k, 128), 16)
         a_ring = gl.allocate_shared_memory(b_tma.dtype, [2 * V.stages, V.block_m // 2, V.block_k], layout)
     else:
-        a_ring = _buffers(a_tma, 2 * V.stages)
-    b_ring = _buffers(b_tma, V.stages)
-    upper = _buffers(out_tma, 2)
-    lower = _buffers(out_tma, 2)
+        a_ring = buffers_for(a_tma, 2 * V.stages)
+    b_ring = buffers_for(b_tma, V.stages)
+    upper = buffers_for(out_tma, 2)
+    lower = buffers_for(out_tma, 2)
     full, free = rings.barriers(V.stages, 1 + 32 * gatherer.WARPS if V.gathers else 1)
     stages, board = Stages(a_ring, b_ring, full, free), rings.new_board(3 if V.gathers else 2)
     hopper.fence_async_shared()

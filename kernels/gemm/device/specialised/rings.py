@@ -73,7 +73,7 @@ def new_board(READERS: gl.constexpr = 2) -> Board:
 def announce(board: Board, turn: gl.tensor, job: Job) -> None:
     slot = turn % _JOBS
     mbarrier.wait(board.free.index(slot), (turn // _JOBS & 1) ^ 1)
-    index = gl.arange(0, 8, gl.BlockedLayout([8], [32], [1], [0]))
+    index = gl.arange(0, 8, gl.BlockedLayout([8], [32], [gl.num_warps()], [0]))
     words = index * 0
     for i in gl.static_range(_JOB_WORDS):
         words = gl.where(index == i, job[i], words)

@@ -1,0 +1,40 @@
+"""What the differentiable kernels share: when a gradient is asked for, and autocast."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tiletune.kernels.common.checks import FLOATS, GradientError
+from tiletune.kernels.common.operators import check_operands
+
+any_autocast = torch._C._is_any_autocast_enabled  # on any kind of device, and quick
+
+
+def wants_gradient(*arguments: Any) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
+
+
+def autocast(**operands: Any) -> dict[str, Any]:
+    """The operands as autocast gives them to torch's matmul. What it would not cast is left to the checks."""
+    kind = next((x.device.type for x in operands.values() if isinstance(x, Tensor)), None)
+    if kind not in ("cuda", "cpu") or not torch.is_autocast_enabled(kind):
+        return operands
+    with torch.no_grad():
+        check_operands(**operands)  # a cast would read them
+    dtype = torch.get_autocast_dtype(kind)
+    return {
+        name: x.to(dtype) if isinstance(x, Tensor) and x.dtype in FLOATS else x
+        for name, x in operands.items()
+    }
+
+
+def forbid_second_derivative(of: str) -> None:
+    """Gradients are on inside a backward pass only under `create_graph`."""
+    if torch.is_grad_enabled():
+        raise GradientError(f"{of} has no second derivative: call backward without create_graph")
+
+
+def is_transposed(matrix: Tensor) -> bool:
+    """A gradient is laid out like its tensor, or autograd would copy it."""
+    return bool(matrix.stride(-2) < matrix.stride(-1))
