@@ -5,6 +5,8 @@ first GEMM, its second, and its switches, in turn. The GEMM's cost model ranks t
 """
 
 import functools
+import itertools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -24,11 +26,13 @@ from tiletune.kernels.experts.schema import (
     objection,
     pays_unsorted,
 )
+from tiletune.kernels.gemm.schedules import SPECIALISED
 from tiletune.kernels.gemm.schema import GROUPED
 from tiletune.kernels.gemm.tuning import choices
 
 Knobs = Mapping[str, Any]
 _CANDIDATES = 12  # for each GEMM
+_BYTES_IN_FLIGHT = {"up": 96, "down": 48}  # the second launch loads a step ahead
 _ROWWISE = {"schedule": "rowwise", "block_m": 1, "split_k": 1, "num_stages": 1, "band": 8, "tma": False}
 
 
@@ -44,22 +48,18 @@ def _named(step: str, knobs: Knobs) -> dict[str, Any]:
 
 
 def _rowwise(step: str, shape: Shape) -> list[Knobs]:
-    """Best first: a thread has about 128 bytes of weights in flight, and few idle past the end of K."""
-    k = shape["hidden" if step == "up" else "width"]
+    """Best first: a thread has the right number of weights in flight, and few idle past the end of K."""
+    k, size = shape["hidden" if step == "up" else "width"], itemsize(shape["dtype"])
     rows = 1 + shape["gated"] if step == "up" else triton.next_power_of_2(shape["top_k"])
     ranked = []
-    for block_k in (128, 256, 512, 1024, 2048, 4096):
-        for block_n in (1, 2, 4, 8):
-            for warps in (2, 4, 8):
-                in_flight = rows * block_n * block_k * itemsize(shape["dtype"]) / (32 * warps)
-                idle = triton.cdiv(k, block_k) * block_k / k
-                cost = (
-                    idle
-                    + abs(in_flight.__int__().bit_length() - 8) / 4
-                    + triton.cdiv(k, block_k) / 50
-                    + abs(warps - 4) / 40
-                )
-                ranked.append((cost, block_n, block_k, warps))
+    for block_n, block_k, warps in itertools.product((1, 2, 4), (256, 512, 1024, 2048, 4096), (1, 2, 4, 8)):
+        # Warps that outnumber the runs of 512 bytes in the other operand pass it through shared memory.
+        if 512 * warps <= block_k * size * (1 if step == "up" else rows):
+            steps, in_flight = triton.cdiv(k, block_k), rows * block_n * block_k * size / (32 * warps)
+            misfit = abs(math.log2(in_flight / _BYTES_IN_FLIGHT[step])) / 10 + abs(math.log2(warps / 4)) / 40
+            ranked.append(
+                (steps * block_k / k + misfit + steps / 50 + block_n / 100, block_n, block_k, warps)
+            )
     return [_ROWWISE | {"block_n": n, "block_k": k, "num_warps": w} for _, n, k, w in sorted(ranked)]
 
 
@@ -83,6 +83,9 @@ def default(shape: Shape, device: Device, given: Knobs) -> Config:
         config |= _named(
             step, _tiled(step, shape, device, knobs_of(step, given)) if sort else _rowwise(step, shape)[0]
         )
+    # Only the portable kernel can pair gates and ups that lie in two runs of adjacent columns.
+    in_two_runs = shape["layout"] == "nn" and shape["gated"] and not shape["interleaved"]
+    config["fuse"] = not (in_two_runs and config["up_schedule"] in SPECIALISED)
     return Config((knob, given.get(knob, config[knob])) for knob in SPACE)
 
 

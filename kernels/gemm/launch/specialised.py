@@ -13,6 +13,7 @@ from tiletune.kernels.gemm.problem import Problem
 from tiletune.kernels.gemm.schedules import Knobs
 
 _MOST_GROUPS = 512  # the loader warp holds the offsets in its few registers
+_MOST_GATHERED = 8192  # elements in a stage: for more, the gatherer has too few registers
 _STAGING_BYTES = 8192  # four such buffers fit beside four stages of a 128×256×64 tile
 
 
@@ -40,6 +41,8 @@ def _can_gather(a: torch.Tensor) -> bool:
 def plan(problem: Problem, knobs: Knobs) -> Plan:
     from tiletune.kernels.gemm.device.specialised.kernel import specialised_kernel  # needs a tested Gluon
 
+    if problem.rows is not None and (parts := knobs.block_m * knobs.block_k // _MOST_GATHERED) > 1:
+        knobs = knobs._replace(block_k=knobs.block_k // parts, num_stages=knobs.num_stages * parts)
     variant, counts = variants.variant_of(problem, knobs), variants.count_tiles(problem, knobs)
     half = knobs.block_m // 2
     width = min(

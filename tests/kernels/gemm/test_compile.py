@@ -1,12 +1,15 @@
 import re
 
 import torch
+import triton
 
 import tiletune
 from support.cross_compile import TARGETS, cross_compile
 from support.gemm import PATHS, operands
 from tiletune.kernels.gemm.launch import cache
 from tiletune.kernels.gemm.problem import Problem
+
+OLDER = ("3.6.", "3.7.", "3.8.")
 
 
 def default_calls():
@@ -81,13 +84,28 @@ def test_large_stacks_keep_their_wgmmas_in_flight_and_gather_16_bytes_at_a_time(
     assert [launch.sass.count("LDGSTS.E.BYPASS.128") for launch in launches] == [0, 16, 0]
 
 
+def main_loops(sass):
+    """The instructions of the innermost loop around each wgmma."""
+    code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/ +(.*?) *;", sass)}
+    jumps = ((re.search(r"BRA.* 0x(\w+)", text), at) for at, text in code.items())
+    loops = [range(int(jump[1], 16), at + 1) for jump, at in jumps if jump]
+    around = ([loop for loop in loops if at in loop] for at, text in code.items() if "HGMMA" in text)
+    inner = {min(found, key=len) for found in around if found}
+    return [text for at, text in code.items() if any(at in loop for loop in inner)]
+
+
 def test_hopper_paths_use_tma_and_wgmma_without_spills():
     launches = cross_compile(hopper_calls, ["sm_90"])["sm_90"]
     assert [launch.name for launch in launches] == ["grouped_kernel"] * 2 + ["specialised_kernel"] * 3
     for launch in launches:
         assert "cp.async.bulk.tensor" in launch.assembly and "wgmma" in launch.assembly
-        assert launch.spills == 0
+        # From Triton 3.9 on, the Gluon kernel with split-K keeps a few constants on the stack.
+        may_spill = launch in launches[2:4] and not triton.__version__.startswith(OLDER)
+        assert launch.spills <= (24 if may_spill else 0)
         assert launch.shared_bytes <= TARGETS["sm_90"].shared_bytes
+    for launch in launches[2:4]:
+        loops = " ".join(main_loops(launch.sass))
+        assert "HGMMA" in loops and not re.search(r"\b(LDL|STL)", loops)
 
 
 def test_a_short_call_idles_first_and_prefetches_dense_operands_with_their_descriptors():

@@ -77,25 +77,19 @@ def _add_slices(
     tile = divide(gl.program_id(0), slices)[0]
     arrivals = scratch.counters + 1 + 2 * tile + HALF
     partials = on_16_bytes(scratch.partials) + HALF * size
-    gl.store(_places(partials + gl.program_id(0) * (2 * size), acc.shape[1], V), acc)
+    gl.store(_places(partials + gl.program_id(0) * (2 * size), V), acc)
     sync_warpgroup()  # one thread counts, for the stores of all
     is_last = draw(arrivals, slices, "acq_rel") == slices - 1
-    # By halves, or the sums and one slice's loads would need more registers than there are.
-    width: gl.constexpr = acc.shape[1] // 2
-    totals: gl.tuple = ()
-    for first in gl.static_range(0, acc.shape[1], width):
-        total = gl.zeros([acc.shape[0], width], gl.float32, _sums_layout(width))
-        for program in range(tile * slices, gl.where(is_last, (tile + 1) * slices, 0)):
-            total += gl.load(_places(partials + program * (2 * size) + first, width, V), cache_modifier=".cg")
-        totals += (total,)
-    joined = gl.join(totals[0], totals[1]).permute(0, 2, 1).reshape(acc.shape)
-    return gl.convert_layout(joined, acc.type.layout, assert_trivial=True), is_last
+    total = gl.zeros(acc.shape, gl.float32, _sums_layout(V.block_n))
+    for program in range(tile * slices, gl.where(is_last, (tile + 1) * slices, 0)):
+        total += gl.load(_places(partials + program * (2 * size), V), cache_modifier=".cg")
+    return total, is_last
 
 
 @gluon.jit
-def _places(corner: gl.tensor, WIDTH: gl.constexpr, V: Variant) -> gl.tensor:
+def _places(corner: gl.tensor, V: Variant) -> gl.tensor:
     """Of a slice's sums. Added one after the other, the columns' offsets go into the instructions."""
-    rows, columns = indices(0, 0, V.block_m // 2, WIDTH, _sums_layout(WIDTH))
+    rows, columns = indices(0, 0, V.block_m // 2, V.block_n, _sums_layout(V.block_n))
     return corner + rows[:, None] * V.block_n + columns[None, :]
 
 
