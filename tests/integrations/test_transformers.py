@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.moe import use_experts_implementation
 
 import tiletune
@@ -123,6 +123,22 @@ def test_the_shares_of_expert_parallel_devices_add_up_to_the_whole(device, famil
         here = (ids >= first) & (ids < first + 2)
         total += run(experts, "tiletune", tokens, torch.where(here, ids - first, 2), weights * here)
     assert_close(total, whole)
+
+
+@pytest.mark.parametrize("later", [False, True])
+def test_a_model_that_would_ignore_the_back_end_says_so(device, caplog, later):
+    back_end._say_ignored.cache_clear()
+    random_model("mixtral", device).set_experts_implementation("tiletune")
+    AutoModelForCausalLM.from_config(tiny_config("llama"), experts_implementation="tiletune")
+    config = AutoConfig.for_model("llama4_text", num_hidden_layers=2)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+        assert not caplog.text
+        if later:
+            model.set_experts_implementation("tiletune")
+        else:
+            AutoModelForCausalLM.from_config(config, experts_implementation="tiletune")
+    assert caplog.text.count("has no effect on Llama4TextMoe") == 1
 
 
 def test_no_tokens_give_no_rows(device):

@@ -5,11 +5,14 @@ import tiletune.integrations.transformers
 model = AutoModelForCausalLM.from_pretrained(name, experts_implementation="tiletune")
 """
 
+import functools
+import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import activations
+from transformers import PreTrainedModel, activations
 from transformers.integrations import moe
 
 from tiletune.kernels.common.checks import FLOATS, check_tensor
@@ -22,11 +25,12 @@ from tiletune.kernels.gemm.api import grouped_gemm
 
 _NAME = "tiletune"
 _GPT_OSS = "transformers.models.gpt_oss.modeling_gpt_oss"
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[object, str] = {
     activations.SiLUActivation: "silu",
     activations.GELUActivation: "gelu",
     activations.GELUTanh: "gelu_tanh",
     torch.nn.SiLU: "silu",
+    torch.nn.functional.silu: "silu",
     torch.nn.ReLU: "relu",
 }
 
@@ -51,11 +55,11 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
 
 def _known_gate(module: Any) -> dict[str, Any] | None:
     """The arguments that make `experts` do what the module does between and after its GEMMs, if any do."""
-    if module.__dict__.get("has_post_expert_norm") or "_apply_gate" in module.__dict__:
+    if getattr(module, "has_post_expert_norm", False) or "_apply_gate" in module.__dict__:
         return None
     own = type(module)._apply_gate
     if not module.has_gate or own is moe._default_apply_gate:
-        activation = _ACTIVATIONS.get(type(module.act_fn))
+        activation = _ACTIVATIONS.get(type(module.act_fn)) or _ACTIVATIONS.get(module.act_fn)
         return None if activation is None else {"activation": activation}
     if own.__module__ == _GPT_OSS:
         return {
@@ -92,4 +96,30 @@ def _step_by_step(
     return combine_operator(rows, positions, weights, x.dtype)
 
 
+@functools.cache
+def _say_ignored(kind: str) -> None:
+    logging.getLogger("tiletune").warning(
+        'experts_implementation="%s" has no effect on %s, which transformers lets no back end replace',
+        _NAME,
+        kind,
+    )
+
+
+def _then_look_for_ignored(method: Callable[..., None]) -> Callable[..., None]:
+    """The library takes a back end's name for any model, but asks it only for classes that it decorates."""
+
+    @functools.wraps(method)
+    def wrapped(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+        method(model, *args, **kwargs)
+        asked = [*args, *kwargs.values()] or [model.config._experts_implementation]
+        if _NAME in (asked[0].values() if isinstance(asked[0], dict) else asked):
+            for path, module in model.named_modules():
+                if path.rpartition(".")[2] == "experts" and not hasattr(module, "is_transposed"):
+                    _say_ignored(type(model.get_submodule(path.rpartition(".")[0])).__name__)
+
+    return wrapped
+
+
 moe.ALL_EXPERTS_FUNCTIONS.register(_NAME, experts_forward)
+for _method in ("post_init", "set_experts_implementation"):
+    setattr(PreTrainedModel, _method, _then_look_for_ignored(getattr(PreTrainedModel, _method)))

@@ -1,0 +1,59 @@
+"""What the layer's kernels compile to, for GPUs that are not there."""
+
+import re
+
+import torch
+
+import tiletune
+from support.cross_compile import TARGETS, cross_compile
+from support.experts import WAYS
+
+
+def call(tokens, transposed=False, config=None, **options):
+    """A Qwen3 layer with a quarter of its experts."""
+    new = lambda *size: torch.empty(size, dtype=torch.bfloat16)  # noqa: E731
+    weights = [new(32, k, n).mT if transposed else new(32, n, k) for n, k in ((1536, 2048), (2048, 768))]
+    ids = torch.empty(tokens, 8, dtype=torch.int64)
+    tiletune.experts(new(tokens, 2048), *weights, ids, new(tokens, 8), config=config, **options)
+
+
+def default_calls():
+    call(1)
+    call(8)
+
+
+def test_defaults_compile_and_fit_on_every_target_and_chain_only_where_the_hardware_can():
+    for arch, launches in cross_compile(default_calls).items():
+        names = [
+            "_up_unsorted",
+            "_down_unsorted",
+            "_sort_few",
+            "grouped_kernel",
+            "grouped_kernel",
+            "_combine",
+        ]
+        assert [launch.name for launch in launches] == names
+        assert max(launch.shared_bytes for launch in launches) <= TARGETS[arch].shared_bytes
+        waits = ["griddepcontrol.wait" in launch.assembly for launch in launches]
+        assert waits == [arch in ("sm_90", "sm_100") and i not in (0, 2) for i in range(6)]
+
+
+def hopper_calls():
+    call(4096, config=WAYS["specialised"])
+    call(4096, True, WAYS["specialised"], activation="clamped_swiglu", interleaved=True)
+    call(4096, config=WAYS["specialised"] | {"up_block_n": 128, "up_block_k": 128})
+
+
+def test_the_gatherer_copies_16_bytes_at_a_time_and_each_of_its_threads_arrives():
+    launches = cross_compile(hopper_calls, ["sm_90"])["sm_90"]
+    assert [launch.name for launch in launches[:5]] == [
+        "_tally",
+        "_sort_many",
+        *["specialised_kernel"] * 2,
+        "_combine",
+    ]
+    for first in launches[2::5]:
+        assert first.name == "specialised_kernel" and first.spills <= 32
+        assert first.sass.count("LDGSTS.E") == first.sass.count("LDGSTS.E.BYPASS.128") == 16
+        assert "cp.async.mbarrier.arrive.noinc" in first.assembly
+        assert set(re.findall(r"mbarrier.init.*, (\d+);", first.assembly)) == {"65", "2", "1", "3"}
