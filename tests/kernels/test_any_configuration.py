@@ -8,8 +8,10 @@ import pytest
 import torch
 
 import tiletune
+from support.experts import assert_near_exact, layer_of
 from support.gemm import assert_equal, integers, of_any_form
 from tiletune.autotune.values.mappings import Config
+from tiletune.kernels.experts.schema import EXPERTS, GEMM_KNOBS, GEMMS, SWITCHES
 from tiletune.kernels.gemm.schedules import SCHEDULES, STACK_SCHEDULES
 from tiletune.kernels.gemm.schema import BATCHED, RAGGED_K
 from tiletune.kernels.rope.schema import ROPE
@@ -211,3 +213,37 @@ def test_ropes_legal_tiles_are_those_that_it_can_launch(width):
         config = Config(zip(ROPE.space, values, strict=True))
         with contextlib.nullcontext() if ROPE.allows(config, shape) else pytest.raises(tiletune.InputError):
             check_tile(**config, rotary_dim=width)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_legal_configurations_are_right_on_random_awkward_layers(device, seed):
+    chance = random.Random(seed)
+    sort, gated = seed % 4 > 0, chance.random() < 0.8
+    hidden, width = chance.choices(SIZES[3:] if seed % 2 else (8, 24, 72), k=2)
+    args, options = layer_of(
+        device,
+        **{"tokens": chance.choice(SIZES[:7]) if sort else 1, "experts": chance.randint(1, 4)},
+        **{"hidden": hidden, "width": width, "gated": gated, "interleaved": gated and chance.random() < 0.5},
+        **{"dtype": chance.choice(FLOATS), "layout": chance.choice(["nt", "nn"]), "bias": True},
+    )
+    for place in chance.sample(range(5), 2):
+        whole, view = awkward_view(chance, args[place].shape)
+        args[place] = view(args[place].new_zeros(whole)).copy_(args[place])
+    shape = tiletune.explain(tiletune.experts, *args, **options).shape
+    for _ in range(20):
+        config = {"sort": sort} | {switch: not sort or chance.random() < 0.7 for switch in SWITCHES[1:]}
+        for step in GEMMS:
+            schedule = chance.choice(["tiled", "persistent"]) if sort else "rowwise"
+            while True:
+                drawn = {
+                    f"{step}_{knob}": chance.choice(EXPERTS.space[f"{step}_{knob}"]) for knob in GEMM_KNOBS
+                }
+                drawn |= {f"{step}_schedule": schedule, f"{step}_split_k": chance.choice([1, 1, 3])}
+                if EXPERTS.allows(config | drawn, shape):
+                    break
+            config |= drawn
+        try:
+            return assert_near_exact(tiletune.experts(*args, **options, config=config), args, options)
+        except tiletune.InputError as error:
+            assert "does not fit the device" in str(error)
+    pytest.fail("no configuration ran")
