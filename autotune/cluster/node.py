@@ -80,7 +80,10 @@ class _NodeTuner:
         )
         kernel = self._pool.load(target)
         if kernel.version != wanted.version:
-            raise KernelError(f"the code of {wanted.schema.name} is not the head's: install the same version")
+            raise KernelError(
+                f"the code of {wanted.schema.name} is not the head's: install the same version, "
+                "and give the variables and files that it reads the same values"
+            )
         return kernel
 
 

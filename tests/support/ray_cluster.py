@@ -34,19 +34,20 @@ _SETTINGS = {
     "TRITON_INTERPRET": "1",
 }
 _KERNEL = """
-import os, pathlib, time
+import os, pathlib, subprocess, time
 import torch, tiletune, triton
 from neighbour import _scale
 
 def inputs(device, n):
+    node = subprocess.getoutput("echo $NODE")  # os.environ would give each node its own version
     log = pathlib.Path({log!r})
     with log.open("a") as file:
-        print(os.environ["NODE"], os.getppid(), n, file=file)
+        print(node, os.getppid(), n, file=file)
     # The second inputs of a shape are for its finals, so its first trials are stored by then.
-    while os.environ["NODE"] == "doomed" and log.with_name("launched").exists():
+    while node == "doomed" and log.with_name("launched").exists():
         log.with_name("midway").touch()
         time.sleep(0.1)
-    while os.environ["NODE"] == "lasting" and not log.with_name("midway").exists():
+    while node == "lasting" and not log.with_name("midway").exists():
         time.sleep(0.1)
     return (torch.randn(n, device=device),)
 

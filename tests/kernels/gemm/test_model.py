@@ -59,7 +59,7 @@ def test_a_rowwise_winner_is_not_legal_for_a_taller_or_unaligned_neighbour():
 @pytest.mark.parametrize(("knob", "value"), [("schedule", "rowwise"), ("schedule", "dealt"), ("split_k", 2)])
 def test_a_value_that_is_set_has_candidates_wherever_it_is_legal(layout, knob, value):
     shape = GROUPED.parse({"ms": [2, 1], "n": 768, "k": 544, "layout": layout})
-    plan = Preparer().plan(GROUPED.target, shape, H100, {knob: [value]})
+    plan = Preparer().plan(GROUPED.target, shape, H100, {knob: [value]}, may_sample=True)
     assert {config[knob] for config in plan.candidates} == {value}
 
 

@@ -25,7 +25,7 @@ def heights_kernel(offs, heights, m, V: tl.constexpr):
     ("schedule", "wanted"), [("tiled", [33, 32, 53, 53, 53, 51]), ("specialised", [64, 1, 64, 64, 64, 18])]
 )
 def test_a_groups_rows_are_spread_over_its_tiles(schedule, wanted):
-    variant = SimpleNamespace(block_m=64, block_n=64, groups=32, lanes=32, schedule=schedule)
+    variant = SimpleNamespace(block_m=64, block_n=64, groups=32, lanes=32, schedule=schedule, per_output=1)
     heights = torch.zeros(6, dtype=torch.int32)
     heights_kernel[(6,)](torch.tensor([65, 275], dtype=torch.int32), heights, 275, variant)
     assert heights.tolist() == wanted
