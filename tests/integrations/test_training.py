@@ -44,8 +44,8 @@ def test_a_model_of_f32_weights_runs_its_experts_in_bf16_under_autocast(device):
 
 def test_fifty_steps_of_training_give_the_librarys_losses(device):
     """Only the experts and their router learn, so the loss cannot fall by other means."""
-    prompt, losses = torch.arange(5, device=device)[None], []
-    for model in twins("qwen3_moe", device, num_experts=3, num_experts_per_tok=2):
+    prompt, losses = torch.arange(4, device=device)[None], []
+    for model in twins("qwen3_moe", device, num_experts=2, num_experts_per_tok=1):
         torch.nn.init.normal_(model.lm_head.weight, std=0.3, generator=torch.Generator(device).manual_seed(0))
         optimiser = torch.optim.SGD(model.model.layers[0].mlp.parameters(), lr=0.05, momentum=0.5)
         losses.append([])

@@ -15,7 +15,7 @@ from tiletune.kernels.gemm.schema import LIST_SPACE, STACK_SPACE
 from tiletune.kernels.gemm.tuning import choices, model, reference
 from tiletune.kernels.gemm.tuning.routing import deal_rows
 
-_SPECIALISED = {"split_k": 1, "num_warps": 8, "band": 16, "swap": False, "schedule": "specialised"}
+_SPECIALISED = {"split_k": 1, "num_warps": 8, "band": 8, "swap": False, "schedule": "specialised"}
 _SLOWNESS = {(128, 256): 1.0, (256, 128): 1.02, (128, 128): 1.2}  # of the Gluon kernel's tiles, by area
 _ALL_STAGES_BYTES, _FEWER_STAGES_BYTES = 196_608, 147_456  # the second leaves room to store a tile at once
 _TILED_RIVALS = 8
@@ -104,7 +104,7 @@ def shortlist(shape: Shape, device: Device) -> list[Config]:
         return list(dict.fromkeys([*tiled, usual]))
     specialised = [
         _specialised(tile, block_k, stages_bytes).replace({"band": band})
-        for band in reversed(STACK_SPACE["band"])
+        for band in (8, 16, 4, 2)
         for tile in sorted(_SLOWNESS, key=lambda tile: _cost(shape, device, tile))
         for block_k in (32, 64)
         for stages_bytes in (_FEWER_STAGES_BYTES, _ALL_STAGES_BYTES)

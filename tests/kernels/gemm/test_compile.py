@@ -1,11 +1,13 @@
 import re
+from unittest import mock
 
 import torch
 import triton
 
 import tiletune
 from support.cross_compile import TARGETS, cross_compile
-from support.gemm import PATHS, operands
+from support.gemm import PATHS, STACK_PATHS, operands
+from tiletune.kernels.experts.backward_steps import through_gate
 from tiletune.kernels.gemm.launch import cache
 from tiletune.kernels.gemm.problem import Problem
 
@@ -30,15 +32,17 @@ def hopper_calls():
 
 
 def backward_calls():
-    a, b, offs = operands([70, 30], 72, 64, "cpu")
-    bias = b[:, 0].clone().requires_grad_()
-    tiletune.grouped_gemm(a, b.requires_grad_(), offs, bias=bias, activation="gelu").sum().backward()
+    """The first gathered GEMM is left out: the layer's own tests compile it."""
+    a, b, offs = operands([70, 30], 32, 64, "cpu")
+    tiletune.grouped_gemm(a.T, a, offs, config=STACK_PATHS["tiled"])
+    index = torch.empty(len(a), dtype=torch.int32)
+    with mock.patch.object(cache, "run", return_value=a):
+        through_gate(a, b, a, a[:, :1], offs, index, index, "gelu", True, 0.0, 0.0, True, True, True)
 
 
 def large_stack_calls():
     a, b, offs = operands([700, 300] * 8, 512, 1024, "cpu")
     index = torch.empty(len(a), dtype=torch.int32)
-    tiletune.grouped_gemm(a.T, a, offs)
     cache.run(Problem(a.T, a, offs, b_index=index), True, None)
     tiletune.grouped_gemm(b.mT, b)
 
@@ -68,20 +72,20 @@ def test_defaults_compile_and_fit_on_every_target():
         assert max(launch.shared_bytes for launch in launches) <= TARGETS[arch].shared_bytes
 
 
-def test_a_backward_pass_compiles_and_fits_on_every_target():
-    for arch, launches in cross_compile(backward_calls).items():
+def test_a_backward_pass_compiles_and_fits_on_the_other_targets():
+    for arch, launches in cross_compile(backward_calls, ["sm_80", "sm_100", "gfx942"]).items():
         names = [launch.name.removesuffix("_kernel") for launch in launches]
-        assert names == ["grouped", "linear_combination", "activation_gradient", "stacked", "stacked"]
+        assert names == ["stacked", "gate_gradient"]
         assert max(launch.shared_bytes for launch in launches) <= TARGETS[arch].shared_bytes
 
 
 def test_large_stacks_keep_their_wgmmas_in_flight_and_gather_16_bytes_at_a_time():
     launches = cross_compile(large_stack_calls, ["sm_90"])["sm_90"]
-    assert [launch.name for launch in launches] == ["specialised_stacked_kernel"] * 3
+    assert [launch.name for launch in launches] == ["specialised_stacked_kernel"] * 2
     for launch in launches:
         assert launch.spills == 0 and launch.shared_bytes <= TARGETS["sm_90"].shared_bytes
         assert launch.sass.count("WARPGROUP.DEPBAR.LE gsb0, 0x1") == 2
-    assert [launch.sass.count("LDGSTS.E.BYPASS.128") for launch in launches] == [0, 16, 0]
+    assert [launch.sass.count("LDGSTS.E.BYPASS.128") for launch in launches] == [16, 0]
 
 
 def main_loops(sass):

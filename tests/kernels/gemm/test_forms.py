@@ -30,6 +30,11 @@ def arguments(form, sizes, m, n, k, device, dtype=torch.bfloat16, layout="tn", s
     return a, b, None if form == "batched" else offs
 
 
+def sides_for(device):
+    """M and N. A GPU gets several tiles each way."""
+    return (200, 264) if device.type == "cuda" else (40, 24)
+
+
 def check(a, b, offs, config=None, **epilogue):
     got = tiletune.grouped_gemm(a, b, offs, config=config, **epilogue)
     dtype = epilogue.pop("out_dtype", a.dtype)
@@ -51,7 +56,7 @@ def test_slices_of_larger_tensors(device, form):
 
 @pytest.mark.parametrize("config", EVERY_STACK_PATH)
 def test_what_lies_outside_a_groups_stretch_of_k_is_never_read(device, config):
-    a, b, offs = arguments("cuts_k", [0, 70, 1, 130, 0, 64], 136, 264, 0, device, spare=7)
+    a, b, offs = arguments("cuts_k", [0, 70, 1, 130, 0, 64], *sides_for(device), 0, device, spare=7)
     a[:, 70], b[70], a[:, -7:], b[-7:] = (torch.nan,) * 4
     got, wanted = tiletune.grouped_gemm(a, b, offs, config=config), of_any_form(a, b, offs).to(a.dtype)
     assert got[2].isnan().all()
@@ -61,7 +66,7 @@ def test_what_lies_outside_a_groups_stretch_of_k_is_never_read(device, config):
 @pytest.mark.parametrize("config", EVERY_STACK_PATH)
 @pytest.mark.parametrize("side", "ab")
 def test_an_operand_is_gathered_along_k(device, config, side):
-    a, b, offs = arguments("cuts_k", [5, 0, 140], 200, 72, 0, device, spare=3)
+    a, b, offs = arguments("cuts_k", [5, 0, 140], *sides_for(device), 0, device, spare=3)
     index = torch.randint(40, (148,), dtype=torch.int32, device=device)
     index[-3:] = 2**30  # past the last offset
     a, b = (a[:, :40], b) if side == "a" else (a, b[:40])

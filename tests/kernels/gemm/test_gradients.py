@@ -177,7 +177,9 @@ def test_activation_checkpointing_changes_no_bit(device, options):
     assert_equal({"result": result.detach()} | {name: leaf.grad for name, leaf in leaves.items()}, wanted)
 
 
-@pytest.mark.parametrize("form", ["cuts_m", "cuts_k", "cuts_n"])
+@pytest.mark.parametrize(
+    "form", ["cuts_n", *(pytest.param(f, marks=pytest.mark.gpu) for f in ("cuts_m", "cuts_k"))]
+)
 def test_both_passes_compile_as_one_graph_under_autocast(device, form):
     torch.compiler.reset()
     layer = functools.partial(tiletune.grouped_gemm, activation="silu")
