@@ -111,9 +111,6 @@ def check_writable(name: str, value: torch.Tensor) -> None:
     """Refuses a tensor in which several elements are one place in memory, as in an expanded one."""
     if is_real(value):
         check_distinct_elements(name, value)
-    elif torch.compiler.is_dynamo_compiling() and type(value).__name__ == "AsyncCollectiveTensor":
-        # torch 2.11 would write to a copy.
-        raise InputError(f"{name} is a collective's result, which a graph cannot write to: pass its wait()")
 
 
 def check_power_of_two(knob: str, value: int, least: int, most: int) -> None:

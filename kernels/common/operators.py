@@ -6,7 +6,7 @@ sizes. On the way there a subclass has its say: the result of a collective waits
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -66,9 +66,25 @@ def kernel_operator(
         operator = torch.library.custom_op(name, function, mutates_args=written)
         operator.register_fake(fake)
         torch.library.impl(name, "Negative", torch.library.fallthrough_kernel)
-        return operator
+        return _checking_writes(operator, written) if written else operator
 
     return declare
+
+
+def _checking_writes(operator: Callable[..., None], written: Sequence[str]) -> Callable[..., None]:
+    """The written arguments come first. The check shares the call's frame, so no graph break parts them."""
+
+    def call(*arguments: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            for name, value in zip(written, arguments[: len(written)], strict=True):
+                for item in value if isinstance(value, list | tuple) else (value,):
+                    if type(item).__name__ == "AsyncCollectiveTensor":  # torch 2.11 would write to a copy
+                        raise InputError(
+                            f"{name} is a collective's result: for a graph to write, pass its wait()"
+                        )
+        operator(*arguments)
+
+    return call
 
 
 def constant(value: Any) -> Any:

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from tiletune.autotune.declare.tunable import Tunable
-from tiletune.kernels.common.operators import constant, decode_config, encode_config, fronts, needs_operator
+from tiletune.kernels.common.operators import (
+    constant,
+    decode_config,
+    encode_config,
+    fronts,
+    kernel_operator,
+    needs_operator,
+)
 from tiletune.kernels.common.training import any_autocast, autocast, wants_gradient
 from tiletune.kernels.experts import cache
 from tiletune.kernels.experts.backward import differentiable_experts
@@ -63,7 +70,7 @@ def experts(
     return _operator(*layer[:-1], encode_config(config))
 
 
-@torch.library.custom_op("tiletune::experts", mutates_args=())
+@kernel_operator("tiletune::experts", result=lambda x, *others: x.new_empty(x.shape))
 def _operator(
     x: Tensor,
     gate_up: Tensor,
@@ -82,6 +89,3 @@ def _operator(
         x, gate_up, down, ids, weights, activation, interleaved, gate_up_bias, down_bias, alpha, limit
     )
     return cache.run(layer, decode_config(config))
-
-
-_operator.register_fake(lambda x, *others: x.new_empty(x.shape))

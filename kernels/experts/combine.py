@@ -8,6 +8,7 @@ from torch import Tensor
 from tiletune.kernels.common.chaining import chain_options, wait_for_previous
 from tiletune.kernels.common.launching import loads_together, on_device
 from tiletune.kernels.common.numerics import narrow, only_if, widen
+from tiletune.kernels.common.operators import kernel_operator
 from tiletune.kernels.experts.step import Step
 
 _COLUMNS = tl.constexpr(1024)
@@ -67,5 +68,4 @@ def combine(rows: Tensor, positions: Tensor, weights: Tensor | None, dtype: torc
         return Combine(positions, rows.shape[1])(rows, positions, weights, dtype)
 
 
-combine_operator = torch.library.custom_op("tiletune::experts_combine", combine, mutates_args=())
-combine_operator.register_fake(_output)
+combine_operator = kernel_operator("tiletune::experts_combine", result=_output)(combine)

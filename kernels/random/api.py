@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from tiletune.kernels.common.checks import check_writable
 from tiletune.kernels.common.operators import (
     check_operands,
     decode_config,
@@ -37,7 +36,6 @@ def fill_random_(
     """
     if needs_operator(out):
         check_operands(out=out)
-        check_writable("out", out)
         _operator(out, _split(seed), _split(key), _split(offset), low, high, encode_config(config))
     else:
         tunable.fill_random(out, seed=seed, key=key, offset=offset, low=low, high=high, config=config)

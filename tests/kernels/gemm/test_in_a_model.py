@@ -7,7 +7,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import tiletune
 from support.gemm import PATHS, assert_equal, expected, integers, operands
-from tiletune.kernels.gemm import operators
 from tiletune.kernels.gemm.tuning import reference
 
 
@@ -48,8 +47,10 @@ def test_operators_pass_opcheck(device):
     a, b, offs, bias, out = arguments(device)
     rest = None, None, 1.0, 0.5, "relu", None
     results = [
-        torch.library.opcheck(operators.gemm, (out, a, b, offs, bias, None, True, *rest)),
-        torch.library.opcheck(operators.grouped_gemm_list, ([out], [a], [b[0]], [], [], True, *rest)),
+        torch.library.opcheck(torch.ops.tiletune.gemm, (out, a, b, offs, bias, None, True, *rest)),
+        torch.library.opcheck(
+            torch.ops.tiletune.grouped_gemm_list, ([out], [a], [b[0]], [], [], True, *rest)
+        ),
     ]
     assert {value for result in results for value in result.values()} == {"SUCCESS"}
 
