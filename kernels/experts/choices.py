@@ -24,7 +24,7 @@ from tiletune.kernels.experts.schema import (
     is_sorted,
     knobs_of,
     objection,
-    pays_unsorted,
+    may_go_unsorted,
 )
 from tiletune.kernels.gemm.schedules import SPECIALISED
 from tiletune.kernels.gemm.schema import GROUPED
@@ -32,7 +32,9 @@ from tiletune.kernels.gemm.tuning import choices
 
 Knobs = Mapping[str, Any]
 _CANDIDATES = 12  # for each GEMM
-_BYTES_IN_FLIGHT = {"up": 96, "down": 48}  # the second launch loads a step ahead
+# Gathering slows busy tensor cores by a tenth. Past this many columns, copying the rows costs less.
+_MOST_GATHERED_COLUMNS = 2048
+_BYTES_IN_FLIGHT = {"up": 96, "down": 40}  # the second launch loads a step ahead
 _ROWWISE = {"schedule": "rowwise", "block_m": 1, "split_k": 1, "num_stages": 1, "band": 8, "tma": False}
 
 
@@ -73,25 +75,47 @@ def _tiled(step: str, shape: Shape, device: Device, given: Knobs) -> Knobs:
     )
 
 
+def _first_in_waves(shape: Shape, device: Device) -> Knobs:
+    """What changes where the first GEMM gets a Gluon schedule, as measured on an H200."""
+    gemm = _gemm_shape("up", shape)
+    # The gatherer needs as long for a step as the tensor cores do for the widest tile's.
+    fills_device = triton.cdiv(gemm["m"], 128) * (gemm["n"] // 256) >= (device.multiprocessors or 1)
+    widest = {"up_block_m": 128, "up_block_n": 256, "up_block_k": 64, "up_num_stages": 4}
+    is_busy = gemm["m"] >= 128 * gemm["groups"]
+    return (widest if fills_device else {}) | {
+        "up_split_k": 1,
+        "gather": not (is_busy and gemm["n"] > _MOST_GATHERED_COLUMNS),
+        # Only the portable kernel can pair gates and ups that lie in two runs of adjacent columns.
+        "fuse": shape["layout"] == "nt" or shape["interleaved"] or not shape["gated"],
+    }
+
+
 def default(shape: Shape, device: Device, given: Knobs) -> Config:
     if reason := objection(given, shape):
         raise InputError(f"config: {reason}")
-    is_free = not given.keys() - {"chain"} and shape["layout"] == "nt" and not device.simulated
-    sort = not pays_unsorted(shape) if is_free else is_sorted(given)
-    config = {"sort": sort, "gather": True, "fuse": True, "chain": True}
+    sort = is_sorted(given)
+    if not given.keys() - {"chain"} and shape["layout"] == "nt" and not device.simulated:
+        seldom_shared = shape["tokens"] == 1 or 4 * shape["tokens"] * shape["top_k"] <= shape["experts"]
+        sort = not (seldom_shared and may_go_unsorted(shape))
+    config: dict[str, Any] = {"sort": sort, "gather": True, "fuse": True, "chain": True}
     for step in GEMMS:
-        config |= _named(
-            step, _tiled(step, shape, device, knobs_of(step, given)) if sort else _rowwise(step, shape)[0]
-        )
-    # Only the portable kernel can pair gates and ups that lie in two runs of adjacent columns.
-    in_two_runs = shape["layout"] == "nn" and shape["gated"] and not shape["interleaved"]
-    config["fuse"] = not (in_two_runs and config["up_schedule"] in SPECIALISED)
+        knobs = _tiled(step, shape, device, knobs_of(step, given)) if sort else _rowwise(step, shape)[0]
+        config |= _named(step, knobs)
+    if config["up_schedule"] in SPECIALISED and not knobs_of("up", given):
+        config |= _first_in_waves(shape, device)
     return Config((knob, given.get(knob, config[knob])) for knob in SPACE)
 
 
 def shortlist(shape: Shape, device: Device) -> list[Config]:
     """The default, and the other ways through the layer."""
-    ways: tuple[Knobs, ...] = {}, {"sort": True}, {"sort": False}, {"gather": False}, {"fuse": False}
+    ways: tuple[Knobs, ...] = (
+        {},
+        {"sort": True},
+        {"sort": False},
+        {"gather": True},
+        {"gather": False},
+        {"fuse": False},
+    )
     return list(dict.fromkeys(default(shape, device, way) for way in ways if not objection(way, shape)))
 
 

@@ -41,7 +41,7 @@ def knobs_of(step: str, config: Mapping[str, Any]) -> dict[str, Any]:
     return {knob: config[f"{step}_{knob}"] for knob in GEMM_KNOBS if f"{step}_{knob}" in config}
 
 
-def pays_unsorted(shape: Shape) -> bool:
+def may_go_unsorted(shape: Shape) -> bool:
     """Unsorted, an expert's weights are read again for each token that chose it."""
     slots = shape["tokens"] * shape["top_k"]
     if 0 in (slots, shape["hidden"], shape["width"]):
@@ -59,7 +59,7 @@ def is_sorted(config: Mapping[str, Any]) -> bool:
 def objection(config: Mapping[str, Any], shape: Shape) -> str | None:
     """Why no configuration can hold these knobs, which may be only some, or None where one can."""
     sort = is_sorted(config)
-    if not sort and not pays_unsorted(shape):
+    if not sort and not may_go_unsorted(shape):
         return (
             "sort=false needs one token, or at most half as many choices in all as there are experts; "
             f"and at most {_MOST_UNSORTED_CHOICES} choices for a token and {_MOST_UNSORTED_SLOTS} in all"

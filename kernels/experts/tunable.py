@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tiletune.autotune.declare.runtime import torch_dtype
 from tiletune.autotune.declare.tunable import Keywords, tunable
 from tiletune.autotune.values.dtypes import itemsize
 from tiletune.autotune.values.mappings import Shape
 from tiletune.kernels.experts import choices, forward, reference, schema
 from tiletune.kernels.experts.layer import Layer, fields_of
-
-_TF32_TOLERANCE = 0.02  # it drops 13 bits of each operand, in both GEMMs
 
 
 def route(tokens: int, experts: int, top_k: int) -> tuple[Tensor, Tensor]:
@@ -47,6 +46,13 @@ def inputs(
     return *operands, ids.to(device), weights.to(**like), keywords
 
 
+def _tolerance(shape: Shape) -> float | None:
+    """In 16 bits a value is rounded up to four times, which leaves the worst of millions 3 to 5 steps off."""
+    if shape["dtype"] != "f32":
+        return 8 * torch.finfo(torch_dtype(shape["dtype"])).eps
+    return 0.02 if shape["tf32"] else None  # TF32 drops 13 bits of each operand, in both GEMMs
+
+
 def _weights_of_an_expert(shape: Shape) -> int:
     return (2 + shape["gated"]) * shape["hidden"] * shape["width"]
 
@@ -63,7 +69,7 @@ EXPERTS = tunable(
     inputs=inputs,
     reference=reference.experts,
     key=lambda *args, **options: fields_of(Layer(*args, **options)),
-    tolerance=lambda shape: _TF32_TOLERANCE if shape["tf32"] else None,
+    tolerance=_tolerance,
     flops=lambda shape: 2.0 * shape["tokens"] * shape["top_k"] * _weights_of_an_expert(shape),
     bytes=_bytes,
     default=choices.default,
