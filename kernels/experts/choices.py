@@ -23,8 +23,8 @@ from tiletune.kernels.experts.schema import (
     SPACE,
     is_sorted,
     knobs_of,
-    objection,
     may_go_unsorted,
+    objection,
 )
 from tiletune.kernels.gemm.schedules import SPECIALISED
 from tiletune.kernels.gemm.schema import GROUPED

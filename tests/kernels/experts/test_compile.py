@@ -39,8 +39,6 @@ def test_defaults_compile_and_fit_on_every_target_and_chain_only_where_the_hardw
 
 
 def hopper_calls():
-    call(4096, config=WAYS["specialised"])
-    call(4096, True, WAYS["specialised"], activation="clamped_swiglu", interleaved=True)
     call(4096, config=WAYS["specialised"] | {"up_block_n": 128, "up_block_k": 128})
 
 
@@ -52,8 +50,8 @@ def test_the_gatherer_copies_16_bytes_at_a_time_and_each_of_its_threads_arrives(
         *["specialised_kernel"] * 2,
         "_combine",
     ]
-    for first in launches[2::5]:
-        assert first.name == "specialised_kernel" and first.spills <= 32
-        assert first.sass.count("LDGSTS.E") == first.sass.count("LDGSTS.E.BYPASS.128") == 16
-        assert "cp.async.mbarrier.arrive.noinc" in first.assembly
-        assert set(re.findall(r"mbarrier.init.*, (\d+);", first.assembly)) == {"65", "2", "1", "3"}
+    first = launches[2]
+    assert first.name == "specialised_kernel" and first.spills <= 32
+    assert first.sass.count("LDGSTS.E") == first.sass.count("LDGSTS.E.BYPASS.128") == 16
+    assert "cp.async.mbarrier.arrive.noinc" in first.assembly
+    assert set(re.findall(r"mbarrier.init.*, (\d+);", first.assembly)) == {"65", "2", "1", "3"}

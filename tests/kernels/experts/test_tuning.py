@@ -26,6 +26,12 @@ def test_the_default_and_every_candidate_lie_in_the_space(entry):
             assert configs and all(SCHEMA.allows(c, shape) and SCHEMA.has_in_space(c) for c in configs)
 
 
+def test_the_default_copies_the_rows_only_of_wide_and_busy_experts():
+    defaults = {entry.name: EXPERTS.complete({}, entry.shape(SCHEMA), H100) for entry in read_suite("layers")}
+    copying = {name for name, config in defaults.items() if not config["gather"]}
+    assert copying == {"gptoss20b_t8192", "mixtral_t512", "mixtral_t8192"}
+
+
 def test_a_winner_for_one_token_is_not_legal_for_many():
     one, many = (SCHEMA.parse(SMALL | {"tokens": tokens}) for tokens in (1, 3))
     config = EXPERTS.complete({}, one, H100)
@@ -50,6 +56,7 @@ def test_the_check_passes_each_way_and_catches_gates_and_ups_in_the_wrong_order(
             case.check(config)
 
 
+@pytest.mark.gpu  # the quick suite tunes one in the interpreter
 def test_a_layer_is_tuned_served_and_validated_as_a_whole(device, tmp_path):
     db, words = tmp_path / "results.db", [f"{name}={value}" for name, value in SMALL.items()]
     tiletune_json("tune", "experts", *words, "--budget", 4, "--db", db)
