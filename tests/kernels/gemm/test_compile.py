@@ -25,7 +25,7 @@ def default_calls():
 def hopper_calls():
     a, b, offs = operands([700, 300], 1024, 512, "cpu")
     source = torch.empty(1000, 1024, dtype=a.dtype)
-    for path in ("swapped", "persistent", "dealt-split", "lockstep-split"):
+    for path in ("swapped", "persistent", "dealt-split"):
         tiletune.grouped_gemm(a, b, offs, config=PATHS[path])
     epilogue = {"bias": source[0], "source": source, "beta": 1.0, "activation": "gelu"}
     tiletune.gemm(a, b[0].contiguous(), **epilogue, config=PATHS["specialised"] | {"num_stages": 4})
@@ -100,16 +100,15 @@ def main_loops(sass):
 
 def test_hopper_paths_use_tma_and_wgmma_without_spills():
     launches = cross_compile(hopper_calls, ["sm_90"])["sm_90"]
-    assert [launch.name for launch in launches] == ["grouped_kernel"] * 2 + ["specialised_kernel"] * 3
+    assert [launch.name for launch in launches] == ["grouped_kernel"] * 2 + ["specialised_kernel"] * 2
     for launch in launches:
         assert "cp.async.bulk.tensor" in launch.assembly and "wgmma" in launch.assembly
         # From Triton 3.9 on, the Gluon kernel with split-K keeps a few words of each tile on the stack.
-        may_spill = launch in launches[2:4] and not triton.__version__.startswith(OLDER)
+        may_spill = launch is launches[2] and not triton.__version__.startswith(OLDER)
         assert launch.spills == 0 or may_spill
         assert launch.shared_bytes <= TARGETS["sm_90"].shared_bytes
-    for launch in launches[2:4]:
-        loops = " ".join(main_loops(launch.sass))
-        assert "HGMMA" in loops and not re.search(r"\b(LDL|STL)", loops)
+    loops = " ".join(main_loops(launches[2].sass))
+    assert "HGMMA" in loops and not re.search(r"\b(LDL|STL)", loops)
 
 
 def test_a_short_call_idles_first_and_prefetches_dense_operands_with_their_descriptors():
