@@ -56,7 +56,6 @@ def test_the_check_passes_each_way_and_catches_gates_and_ups_in_the_wrong_order(
             case.check(config)
 
 
-@pytest.mark.gpu  # the quick suite tunes one in the interpreter
 def test_a_layer_is_tuned_served_and_validated_as_a_whole(device, tmp_path):
     db, words = tmp_path / "results.db", [f"{name}={value}" for name, value in SMALL.items()]
     tiletune_json("tune", "experts", *words, "--budget", 4, "--db", db)
