@@ -20,8 +20,8 @@ def file(tmp_path):
     return tmp_path / "out"
 
 
-def export(store, file, **options):
-    command(str(file), db=store.name, **options)
+def export(store, file, form=None, **options):
+    command(str(file), db=store.name, form_name=form, **options)
     return file.read_bytes()
 
 
