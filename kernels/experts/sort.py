@@ -17,6 +17,7 @@ from torch import Tensor
 
 from tiletune.kernels.common.chaining import chain_options, let_next_start, wait_for_previous
 from tiletune.kernels.common.launching import on_device
+from tiletune.kernels.common.operators import kernel_operator
 from tiletune.kernels.experts.step import Step
 
 FEW_SLOTS = (512, 4096)  # the sizes for which one launch is compiled
@@ -170,9 +171,6 @@ def sort(ids: Tensor, experts: int) -> Routing:
         return Sort(ids, experts)(ids)
 
 
-@torch.library.custom_op("tiletune::experts_sort", mutates_args=())
+@kernel_operator("tiletune::experts_sort", result=lambda ids, experts: _allocate(ids, experts)[:])
 def sort_operator(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return sort(ids, experts)[:]
-
-
-sort_operator.register_fake(lambda ids, experts: _allocate(ids, experts)[:])

@@ -110,3 +110,9 @@ def test_the_steps_are_sound_operators(device):
     positions = sort(ids, 4).positions
     torch.library.opcheck(sort_operator, (ids, 4))
     torch.library.opcheck(combine_operator, (rows, positions, torch.rand(3, 2, device=device), torch.float16))
+
+
+def test_a_compiled_sort_refuses_lazily_negated_ids(device):
+    ids = torch._neg_view(-torch.tensor([[0, 1], [2, 3]], device=device))
+    with pytest.raises(Exception, match="ids is lazily negated"):
+        torch.compile(lambda ids: sort_operator(ids, 4), backend="aot_eager", fullgraph=True)(ids)
