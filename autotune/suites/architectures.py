@@ -102,6 +102,9 @@ class Family:
         if self.expert_width is None or (self.sparse_layers and not self.sparse_layers(config)):
             return None
         config.size(self.expert_width)  # no other width may stand in for it
+        return self.layer(config)
+
+    def layer(self, config: ModelConfig) -> ExpertLayer:
         layer = expert_layer(config, gated=True)
         return replace(layer, bias=self.expert_bias, activation=self.expert_gate or layer.activation)
 
@@ -119,6 +122,11 @@ FAMILIES = {
     "qwen3": Family(qwen3),
     "qwen3_moe": Family(qwen3_moe, "moe_intermediate_size", _qwen_sparse_layers),
 }
+
+
+def family_of(config: ModelConfig) -> Family | None:
+    model_type = config.settings.get("model_type")
+    return FAMILIES.get(model_type) if isinstance(model_type, str) else None
 
 
 def expert_operations(layer: ExpertLayer, layout: str) -> Operations:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from tiletune.autotune.suites.architectures import FAMILIES, Operation, expert_operations
+from tiletune.autotune.suites.architectures import FAMILIES, Operation, expert_operations, family_of
 from tiletune.autotune.suites.entry import Entry, blaming
 from tiletune.autotune.suites.experts import expert_layer, has_experts
 from tiletune.autotune.suites.model_config import ModelConfig
@@ -53,7 +53,7 @@ def model_suite(
 
 def _operations(config: ModelConfig, only_experts: bool) -> list[Operation]:
     model_type = config.settings.get("model_type")
-    family = FAMILIES.get(model_type) if isinstance(model_type, str) else None
+    family = family_of(config)
     known = f"(known: {', '.join(FAMILIES)})"
     if family is None:
         found = "is missing" if model_type is None else f"{str(model_type)[:80]!r} is an unknown architecture"

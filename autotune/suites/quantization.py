@@ -1,15 +1,17 @@
-"""What a model's `quantization_config` says of its experts."""
+"""What a model's `quantization_config` says of its matrices."""
 
 import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tiletune.autotune.suites.model_config import ModelConfig
+from tiletune.autotune.suites.module_names import EXPERTS, NameList, layers_with
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.fields import Field
 
 Scales = Literal["block", "channel", "tensor"]
 _ROUTED = re.compile(r"(?<!shared_)experts|MoE")
+_LEFT_OUT = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 
 
 @dataclass(frozen=True)
@@ -31,15 +33,32 @@ class Quantization:
         return self.weights + by + size + ("" if self.method == self.weights else f" ({self.method})")
 
 
-def quantization_of(config: ModelConfig) -> Quantization | None:
+def quantization_of(config: ModelConfig, module: str = EXPERTS) -> Quantization | None:
+    """None where no layer has that module quantised."""
+    return formats_of(config, module)[0]
+
+
+def formats_of(config: ModelConfig, module: str) -> tuple[Quantization | None, ...]:
+    """The module's format, and then None too if some layers keep it in the model's dtype."""
     given = _section(config.settings, "quantization_config")
-    if not given:
-        return None
+    if not given or (found := _declared(config, given, module)) is None:
+        return (None,)
+    lists = _section(given, "quantization") | given
+    left_out = [
+        NameList(name, lists[name]).picks(module, layers_with(config, module))
+        for name in _LEFT_OUT
+        if lists.get(name)
+    ]
+    by_layer = set(map(any, zip(*left_out, strict=True))) or {False}
+    return tuple(None if is_left_out else found for is_left_out in sorted(by_layer))
+
+
+def _declared(config: ModelConfig, given: dict[str, Any], module: str) -> Quantization | None:
     method = Field("quant_method", "str").parse(given.get("quant_method") or "an unnamed method").lower()
-    if config.settings.get("expert_dtype") == "fp4":  # the method is then that of the dense layers
-        return Quantization(method, "mxfp4", "block", (1, 32))
+    if module == EXPERTS and "fp4" in (config.settings.get("expert_dtype"), given.get("expert_dtype")):
+        return Quantization(method, "mxfp4", "block", (1, 32))  # the method is that of the dense layers
     if given.get("config_groups"):
-        return _by_groups(method, _section(given, "config_groups"))
+        return _by_groups(method, _section(given, "config_groups"), config, module)
     if method.startswith("modelopt"):
         algorithm = str((_section(given, "quantization") or given).get("quant_algo"))[:80].lower()
         known = _MODELOPT.get(algorithm, Quantization(f"{method} {algorithm}"))
@@ -51,7 +70,7 @@ def quantization_of(config: ModelConfig) -> Quantization | None:
     if method in ("fbgemm_fp8", "w8a8_fp8"):
         return Quantization(method, "fp8", "channel", activations="fp8")
     if method == "mxfp4":
-        return Quantization(method, "mxfp4", "block", (1, 32))
+        return Quantization(method, "mxfp4", "block", (1, 32)) if module == EXPERTS else None
     if method in ("awq", "gptq") and given.get("bits"):
         group = Field("group_size", minimum=-1).parse(given.get("group_size") or -1)
         weights = f"int{Field('bits').parse(given['bits'])}"
@@ -66,12 +85,19 @@ _MODELOPT = {
 }
 
 
-def _by_groups(method: str, groups: dict[str, Any]) -> Quantization:
-    """compressed-tensors gives each group of layers a scheme. One that names the experts comes first."""
+def _by_groups(method: str, groups: dict[str, Any], config: ModelConfig, module: str) -> Quantization | None:
+    """compressed-tensors gives each group of layers a scheme. One that names the module comes first."""
     schemes = [scheme for scheme in groups.values() if isinstance(scheme, dict)]
-    named = [scheme for scheme in schemes if _ROUTED.search(str(scheme.get("targets")))]
-    found = {_scheme(method, scheme) for scheme in named or schemes}
-    return found.pop() if len(found) == 1 else Quantization(method)
+
+    def names_it(targets: object) -> bool:
+        if module == EXPERTS and _ROUTED.search(str(targets)):
+            return True
+        return any(NameList("targets", targets or []).picks(module, layers_with(config, module)))
+
+    named = [scheme for scheme in schemes if names_it(scheme.get("targets"))]
+    general = [scheme for scheme in schemes if "Linear" in (scheme.get("targets") or ["Linear"])]
+    found = {_scheme(method, scheme) for scheme in named or general}
+    return None if not found else found.pop() if len(found) == 1 else Quantization(method)
 
 
 def _scheme(method: str, scheme: dict[str, Any]) -> Quantization:

@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from tiletune.autotune.engines.counts import layer_of
 from tiletune.autotune.engines.engine import Engine, FileEntry, FileLayout, LoadedFiles
+from tiletune.autotune.suites.architectures import family_of
 from tiletune.autotune.suites.entry import blaming
 from tiletune.autotune.suites.experts import ExpertLayer, expert_layer
 from tiletune.autotune.suites.model_config import ModelConfig
+from tiletune.autotune.suites.module_names import EXPERTS, SHARED_EXPERTS
+from tiletune.autotune.suites.quantization import formats_of, quantization_of
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device
@@ -38,7 +41,9 @@ class _FusedMoe:
 
     def layer(self, model: ModelConfig, fuse_shared: bool | None) -> tuple[Shape, list[str]]:
         with blaming(model.source):
-            experts = expert_layer(model)
+            family = family_of(model)
+            experts = family.layer(model) if family else expert_layer(model)
+            dtype = self._narrowed(model) if experts.dtype == "f32" else experts.dtype
             fields = {
                 "experts": experts.experts,
                 "width": experts.width,
@@ -47,10 +52,22 @@ class _FusedMoe:
                 "gated": experts.gated,
                 "bias": experts.bias,
                 "ep": model.ep,
+                "dtype": dtype,
                 **self._format(experts),
             }
             changes, notes = self._as_held(model, experts, fuse_shared)
+            if dtype != experts.dtype:
+                notes.append(f"The model is in f32, which {self.title} serves in {dtype}: that is tuned.")
+            if len(formats_of(model, EXPERTS)) > 1:
+                notes.append(
+                    f"Some layers keep their experts in {dtype}, and read another file. "
+                    "To tune that too, give a copy of config.json with no quantization_config."
+                )
             return layer_of(self.schema.parse(fields | changes | {"tokens": 1})), notes
+
+    def _narrowed(self, model: ModelConfig) -> str:
+        """What the engine makes of an f32 checkpoint, unless it is told a dtype."""
+        return "bf16"
 
     def _as_held(
         self, model: ModelConfig, experts: ExpertLayer, fuse_shared: bool | None
@@ -59,16 +76,14 @@ class _FusedMoe:
 
     def _format(self, experts: ExpertLayer) -> dict[str, Any]:
         given = experts.quantization
-        if experts.dtype == "f32":
-            raise InputError(f"the model is in f32. Of {self.title}'s kernel, tiletune tunes {_COVERED}")
         if given is None:
-            return {"dtype": experts.dtype}
+            return {}
         if not (given.weights == given.activations == "fp8" and given.scales) or 1 in (given.block or ()):
             only = ", weights only" if given.weights and not given.activations else ""
             raise InputError(
                 f"the experts are in {given}{only}. Of {self.title}'s kernel, tiletune tunes {_COVERED}"
             )
-        return {"dtype": experts.dtype, "fp8": given.scales, "block": given.block}
+        return {"fp8": given.scales, "block": given.block}
 
     def describe(self, config: Config) -> str:
         first = _brief(main_entry(config), config["USE_TMA"], self.usual_tma)
@@ -123,6 +138,9 @@ class Sglang(_FusedMoe):
     name, title, variable, schema = "sglang", "SGLang", "SGLANG_MOE_CONFIG_DIR", schema.SGLANG
     usual_tma = False
 
+    def _narrowed(self, model: ModelConfig) -> str:
+        return "bf16" if str(model.settings.get("model_type")).startswith("gemma") else "f16"
+
     def _as_held(
         self, model: ModelConfig, experts: ExpertLayer, fuse_shared: bool | None
     ) -> tuple[dict[str, Any], list[str]]:
@@ -134,8 +152,11 @@ class Sglang(_FusedMoe):
             raise _cut_blocks(self.title, model, experts, block)
         count = experts.shared_experts
         can_fuse = count > 0 and model.ep == 1 and experts.shared_width == experts.width * model.tp
+        can_fuse = can_fuse and quantization_of(model, SHARED_EXPERTS) == experts.quantization
         if fuse_shared and not can_fuse:
-            raise InputError("--fuse-shared needs a shared expert as wide as the others, and no --ep")
+            raise InputError(
+                "--fuse-shared needs a shared expert of the others' width and format, and no --ep"
+            )
         if not can_fuse:
             return {}, []
         if fuse_shared is None:

@@ -10,7 +10,8 @@ import torch
 import transformers
 
 from tiletune.autotune.suites.experts import ExpertLayer, read_experts
-from tiletune.autotune.suites.quantization import Quantization
+from tiletune.autotune.suites.model_config import ModelConfig
+from tiletune.autotune.suites.quantization import Quantization, formats_of
 from tiletune.autotune.values.errors import InputError
 
 LIBRARY = Path(transformers.__file__).parent / "models"
@@ -164,6 +165,8 @@ def test_tp_and_ep_split_the_same_devices(read, tp, ep, share):
         ({"hidden_act": "relu", "model_type": "../x"}, "hidden_act is 'relu'.*gated_linear_unit"),
         ({"quantization_config": "fp8"}, "quantization_config must be a JSON object"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128]}}, "must be two sizes"),
+        ({"quantization_config": {"quant_method": "fp8", "ignore": "lm_head"}}, "ignore must be a list"),
+        ({"quantization_config": {"quant_method": "fp8", "ignore": ["re:("]}}, "no regular expression"),
     ],
 )
 def test_an_ambiguous_file_is_refused_naming_the_field(read, changes, message):
@@ -224,3 +227,30 @@ def test_modelopt_keeps_the_quantisation_in_a_file_of_its_own(read, tmp_path):
     assert read(SMALL).quantization is None
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
     assert str(read(SMALL).quantization) == "nvfp4 by blocks of 1×16 (modelopt)"
+
+
+@pytest.mark.parametrize(
+    ("left_out", "formats"),
+    [
+        (["gate", "lm_head", "model.layers.1.mlp.gate", "re:.*gate", "re:.*shared_experts.*"], ["fp8"]),
+        (["mtp.layers.1.mlp.experts", "model.visual.*", "model.layers.*.self_attn"], ["fp8"]),
+        (["model.language_model.layers.1.mlp*", "model.layers.11", "model.layers.0"], ["fp8"]),
+        (["model.layers.1"], ["fp8", None]),
+        (["language_model.model.layers.2.feed_forward.experts.0.down_proj"], ["fp8", None]),
+        (["model.layers.1.mlp.experts", "model.layers.2.mlp.experts"], [None]),
+        (["re:.*block_sparse_moe.experts.*"], [None]),
+        (["*.experts"], [None]),
+    ],
+)
+@pytest.mark.parametrize("field", ["modules_to_not_convert", "ignore"])
+def test_experts_that_the_file_leaves_out_are_not_quantised(read, tmp_path, field, left_out, formats):
+    settings = SMALL | {"num_hidden_layers": 3, "first_k_dense_replace": 1}
+    layer = read(settings | {"quantization_config": {"quant_method": "fp8", field: left_out}})
+    found = formats_of(ModelConfig.load(tmp_path), "experts")
+    assert [each and each.weights for each in found] == formats
+    assert layer.quantization == found[0]
+
+
+def test_a_scheme_for_attention_alone_is_not_the_experts(read):
+    given = tensors(scheme("channel", targets=["re:.*self_attn.*"]))
+    assert read(SMALL | {"quantization_config": given}).quantization is None

@@ -34,6 +34,10 @@ ENTRY = {
 }
 
 
+def leaving_out(pattern):
+    return {"quantization_config": BLOCK_FP8 | {"ignore": [pattern]}}
+
+
 @pytest.fixture
 def layer(tmp_path):
     def held(engine, model, tp=1, ep=1, fuse_shared=None):
@@ -56,6 +60,11 @@ def layer(tmp_path):
         ("sglang", DEEPSEEK | {"model_type": "other"}, {"fuse_shared": True}, {"experts": 257}),
         ("sglang", {"quantization_config": {"quant_method": "fp8"}}, {}, {"fp8": "tensor"}),
         ("vllm", {"quantization_config": {"quant_method": "fbgemm_fp8"}}, {}, {"fp8": "channel"}),
+        ("vllm", {"torch_dtype": "float32"}, {}, {"dtype": "bf16"}),
+        ("sglang", {"torch_dtype": "float32"}, {}, {"dtype": "f16"}),
+        ("vllm", {"model_type": "gpt_oss", "intermediate_size": 128}, {}, {"bias": True}),
+        ("vllm", DEEPSEEK | leaving_out("re:.*mlp.experts.*"), {}, {"fp8": "none"}),
+        ("sglang", DEEPSEEK | leaving_out("re:.*shared_experts.*"), {}, {"experts": 256, "fp8": "block"}),
     ],
 )
 def test_a_layer_is_split_as_its_engine_does(layer, engine, model, options, expected):
@@ -67,7 +76,6 @@ def test_a_layer_is_split_as_its_engine_does(layer, engine, model, options, expe
     [
         ("vllm", {"quantization_config": {"quant_method": "mxfp4"}}, {}, "experts are in mxfp4"),
         ("sglang", {"quantization_config": {"quant_method": "awq", "bits": 4}}, {}, "int4.*weights only"),
-        ("vllm", {"torch_dtype": "float32"}, {}, "in f32"),
         ("vllm", DEEPSEEK, {"tp": 8, "ep": 2}, "--ep 8 or no --ep"),
         ("vllm", DEEPSEEK, {"fuse_shared": True}, "is for SGLang"),
         ("sglang", DEEPSEEK, {"ep": 8}, "--tp counts all the devices"),
