@@ -1,16 +1,13 @@
 """How each peer runs an expert layer. A peer that is not installed raises ImportError.
 
-Each takes a `Layer`, and returns its calls by name: one for each configuration that is worth trying. Weights
-are put into the peer's own order beforehand.
+Each takes a `Layer`, and returns a `Contender`. Weights are put into the peer's own order beforehand.
 """
 
 import contextlib
-import functools
-import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -19,13 +16,11 @@ import triton.language as tl
 from tiletune.kernels.experts import reference
 from tiletune.kernels.experts.layer import Layer
 
-Calls = dict[str, Callable[[], torch.Tensor]]
 # block_m, block_n, block_k, warps and stages, by the most rows that an expert gets on average.
 _TILES = {
     10: [
         (16, 64, 64, 4, 5),
         (16, 64, 128, 4, 4),
-        (16, 64, 128, 4, 5),
         (16, 128, 128, 4, 4),
         (16, 32, 256, 4, 3),
     ],
@@ -40,6 +35,13 @@ _TILES = {
 }
 
 
+class Contender(NamedTuple):
+    """`run` takes one setting from each list of `settings`. Their effects on its time are independent."""
+
+    run: Callable[..., torch.Tensor]
+    settings: Sequence[Sequence[Any]] = ()
+
+
 def _tiles(layer: Layer) -> list[tuple[int, int, int, int, int]]:
     return next(tiles for most, tiles in _TILES.items() if layer.ids.numel() <= most * len(layer.down))
 
@@ -49,7 +51,7 @@ def _import_vllm() -> None:
     import vllm  # noqa: F401
 
 
-def transformers(layer: Layer) -> Calls:
+def transformers(layer: Layer) -> Contender:
     from transformers.integrations.moe import grouped_mm_experts_forward
 
     module = SimpleNamespace(
@@ -65,10 +67,10 @@ def transformers(layer: Layer) -> Calls:
         _is_expert_parallel=False,
         _apply_gate=lambda rows: reference.activate(rows, layer),
     )
-    return {"grouped_mm": lambda: grouped_mm_experts_forward(module, layer.x, layer.ids, layer.weights)}
+    return Contender(lambda: grouped_mm_experts_forward(module, layer.x, layer.ids, layer.weights))
 
 
-def vllm(layer: Layer) -> Calls:
+def vllm(layer: Layer) -> Contender:
     _import_vllm()
     from vllm.model_executor.layers.fused_moe import activation, config, override_config
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
@@ -82,8 +84,7 @@ def vllm(layer: Layer) -> Calls:
         with override_config(dict(zip(names, tile, strict=True))) if tile else contextlib.nullcontext():
             return fused_experts(*operands, activation=kind, quant_config=biases)
 
-    tiles = [None, *((*tile, group) for tile in _tiles(layer) for group in (1, 16))]
-    return {str(tile or "its own"): functools.partial(call, tile) for tile in tiles}
+    return Contender(call, [[None, *((*tile, 16 if tile[0] > 64 else 1) for tile in _tiles(layer))]])
 
 
 @triton.jit
@@ -92,7 +93,7 @@ def _silu_of_pairs(sums: tl.tensor) -> tl.tensor:
     return gate * tl.sigmoid(gate) * up
 
 
-def triton_kernels(layer: Layer) -> Calls:
+def triton_kernels(layer: Layer) -> Contender:
     """The release with `matmul_ogs` and `routing`, which vLLM also ships."""
     with contextlib.suppress(ImportError):
         _import_vllm()
@@ -137,8 +138,7 @@ def triton_kernels(layer: Layer) -> Calls:
 
     tiled = [(*tile, False, 1) for tile in _tiles(layer)]
     persistent = [(*tile, True, 4 if tile[1] == 256 else 1) for tile in _tiles(layer) if tile[0] > 16]
-    pairs = [(None, None), *itertools.product(tiled, tiled + persistent)]
-    return {f"{first}, {second}": functools.partial(call, first, second) for first, second in pairs}
+    return Contender(call, [[None, *tiled], [None, *tiled, *persistent]])
 
 
 PEERS = {"transformers": transformers, "vLLM": vllm, "triton_kernels": triton_kernels}
