@@ -1,5 +1,6 @@
 """The expert layer, declared to the tuner."""
 
+import math
 from typing import Any
 
 import torch
@@ -47,10 +48,26 @@ def inputs(
 
 
 def _tolerance(shape: Shape) -> float | None:
-    """In 16 bits a value is rounded up to four times, which leaves the worst of millions 3 to 5 steps off."""
     if shape["dtype"] != "f32":
-        return 8 * torch.finfo(torch_dtype(shape["dtype"])).eps
+        return _steps_of_rounding(shape) * torch.finfo(torch_dtype(shape["dtype"])).eps
     return 0.02 if shape["tf32"] else None  # TF32 drops 13 bits of each operand, in both GEMMs
+
+
+def _steps_of_rounding(shape: Shape) -> float:
+    """How far off rounding can leave the worst element, relative to the result's root mean square.
+
+    A rounding adds an error of 0.21 steps, as a root mean square. The gate, its up, their product and the row
+    after `down` are rounded, and an activation magnifies the gate's error by up to 1.2. That makes 0.45 steps
+    of a token's own scale, normally distributed. The result's rounding adds half a step at most.
+    """
+    ids, weights = route(shape["tokens"], shape["experts"], shape["top_k"])
+    elements, squares = shape["tokens"] * shape["hidden"], (weights * (ids < shape["experts"])).square().sum(1)
+    if not (elements and squares.any()):  # the result is empty, or zero
+        return 0.0
+    # A token's scale follows its routing weights, and chance too where it sums few gated values.
+    largest_scale = math.sqrt(squares.max() / squares.mean() + 256 / min(shape["width"] or 1, elements))
+    deviations = math.sqrt(2 * math.log(1e6 * elements))  # which under one result in a million exceeds
+    return 0.5 + 0.45 * deviations * largest_scale
 
 
 def _weights_of_an_expert(shape: Shape) -> int:

@@ -34,6 +34,10 @@ EVERY_WAY = [
     for name, way in WAYS.items()
 ]
 
+# On the longest way to a gradient: the gate (twice, for its slope), its up, the gradient of their product,
+# that of the two, that of a choice's row, and their sum.
+LAYER_ROUNDINGS = 7
+
 
 def layer_of(device, way=None, **changes):
     """Arguments and keywords. No size is a multiple of a tile's, and a GPU gets several tiles each way."""

@@ -22,8 +22,8 @@ def some_gradient(result):
     return values.bfloat16().half().bfloat16().to(result)
 
 
-def assert_gradients_match(function, twin, tensors, asked=None):
-    """Half precision rounds several times on the way, so an element that cancels has no bound of its own."""
+def assert_gradients_match(function, twin, tensors, asked=None, roundings=3):
+    """In half precision, a value is rounded up to `roundings` times on its way."""
     asked = asked or [name for name, tensor in tensors.items() if tensor.is_floating_point()]
     wide = {name: t.double() if t.is_floating_point() else t for name, t in tensors.items()}
     got = result_and_gradients(function, tensors, asked, some_gradient)
@@ -35,9 +35,21 @@ def assert_gradients_match(function, twin, tensors, asked=None):
         if eps < 1e-5:
             assert (error.abs() <= 1e-5 * (wanted.abs() + wanted.square().mean().sqrt())).all(), name
         else:
-            assert error.norm() <= eps * wanted.norm(), name
-            assert error.norm(dim=-1).max() <= 2 * eps * wanted.norm(dim=-1).max(), name
+            assert_only_rounded(error.flatten(), wanted.flatten(), roundings * eps**2, name)
+            assert_only_rounded(error, wanted, roundings * eps**2, name)
     return got
+
+
+def assert_only_rounded(error, wanted, squared_steps, name):
+    """By rows, since an element that cancels has no bound of its own. A row that does takes the usual scale.
+
+    A rounding adds an error of 0.21 steps, as a root mean square, and independent errors add as squares.
+    Chance may add to that, and more so where a few large elements make most of a row.
+    """
+    norms = wanted.norm(dim=-1)
+    scales = norms.clamp_min(norms.square().mean().sqrt())
+    chance = 1.5 + 8 / (wanted.numel() / norms.numel()) ** 0.5
+    assert (error.norm(dim=-1) <= 0.21 * squared_steps**0.5 * chance * scales).all(), name
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import tiletune
-from support.experts import layer_of
+from support.experts import LAYER_ROUNDINGS, layer_of
 from support.gemm import assert_equal
 from support.gradients import assert_gradients_match, recorded_gemms, result_and_gradients, some_gradient
 from tiletune.kernels.experts import reference
@@ -33,7 +33,7 @@ def tensors_and_options(device, **changes):
 
 def check(tensors, options, asked=None):
     ours, twin = (functools.partial(f, **options) for f in (tiletune.experts, reference.experts))
-    return assert_gradients_match(ours, twin, tensors, asked)
+    return assert_gradients_match(ours, twin, tensors, asked, LAYER_ROUNDINGS)
 
 
 @pytest.mark.parametrize("kind", KINDS)
