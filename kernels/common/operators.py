@@ -97,11 +97,13 @@ def constant(value: Any) -> Any:
 
 def encode_config(config: Mapping[str, Any] | None) -> str | None:
     """An operator cannot take a mapping."""
-    return None if config is None else " ".join([f"{knob}={constant(v)}" for knob, v in config.items()])
+    if config is not None and not isinstance(config, Mapping):
+        raise InputError(f"config must be a mapping of knobs, not {type(config).__name__}")
+    return None if config is None else "\n".join([f"{knob}={constant(v)}" for knob, v in config.items()])
 
 
 def decode_config(text: str | None) -> dict[str, str] | None:
-    return None if text is None else dict(pair.split("=", 1) for pair in text.split())
+    return None if text is None else dict(pair.split("=", 1) for pair in text.splitlines())
 
 
 def fronts(kernel: Tunable, route: Callable[..., tuple[Tunable, Any, Any]] | None = None) -> Callable[[F], F]:

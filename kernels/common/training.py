@@ -29,6 +29,13 @@ def autocast(**operands: Any) -> dict[str, Any]:
     }
 
 
+def readable(gradient: Tensor) -> Tensor:
+    """The gradient of a result, which autograd and not the user has made."""
+    if not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(gradient):
+        raise GradientError("a batch of gradients is not supported: leave is_grads_batched and vectorize off")
+    return gradient.resolve_neg()
+
+
 def forbid_second_derivative(of: str) -> None:
     """Gradients are on inside a backward pass only under `create_graph`."""
     if torch.is_grad_enabled():

@@ -1,12 +1,12 @@
 """The gradient through an activation."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tiletune.kernels.common.launching import FP_FUSION, on_device
 from tiletune.kernels.common.numerics import narrow, widen
+from tiletune.kernels.common.operators import kernel_operator
 
 _BLOCK = tl.constexpr(2048)
 
@@ -54,15 +54,17 @@ def _output(gradient: Tensor, x: Tensor, activation: str) -> Tensor:
     return gradient.new_empty(gradient.shape)
 
 
-@torch.library.custom_op("tiletune::activation_gradient", mutates_args=())
+@kernel_operator("tiletune::activation_gradient", result=_output)
 def activation_gradient(gradient: Tensor, x: Tensor, activation: str) -> Tensor:
     out = _output(gradient, x, activation)
     if n := out.numel():
         with on_device(out.device):
             activation_gradient_kernel[(triton.cdiv(n, _BLOCK.value),)](
-                out, gradient.contiguous(), x.contiguous(), n, activation, **FP_FUSION
+                out,
+                gradient.resolve_neg().contiguous(),
+                x.resolve_neg().contiguous(),
+                n,
+                activation,
+                **FP_FUSION,
             )
     return out
-
-
-activation_gradient.register_fake(_output)

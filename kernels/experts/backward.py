@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tiletune.kernels.common.operators import decode_config, kernel_operator
-from tiletune.kernels.common.training import forbid_second_derivative, is_transposed
+from tiletune.kernels.common.training import forbid_second_derivative, is_transposed, readable
 from tiletune.kernels.experts import cache
 from tiletune.kernels.experts.backward_steps import outer_sums, through_gate
 from tiletune.kernels.experts.combine import combine_operator
@@ -90,7 +90,7 @@ def _backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | Non
     forbid_second_derivative("experts")
     x, gate_up, down, weights, ids, down_bias, before, *indices = ctx.saved_tensors
     ctx.maybe_clear_saved_tensors()  # unless the graph is retained
-    wanted, routing, gradient, found = ctx.wanted, Routing(*indices), gradient.contiguous(), {}
+    wanted, routing, gradient, found = ctx.wanted, Routing(*indices), readable(gradient).contiguous(), {}
     offs, positions, slots, tokens = routing
     of_before, weighted, of_weights = through_gate(
         gradient,

@@ -61,7 +61,10 @@ def _steps_of_rounding(shape: Shape) -> float:
     of a token's own scale, normally distributed. The result's rounding adds half a step at most.
     """
     ids, weights = route(shape["tokens"], shape["experts"], shape["top_k"])
-    elements, squares = shape["tokens"] * shape["hidden"], (weights * (ids < shape["experts"])).square().sum(1)
+    elements, squares = (
+        shape["tokens"] * shape["hidden"],
+        (weights * (ids < shape["experts"])).square().sum(1),
+    )
     if not (elements and squares.any()):  # the result is empty, or zero
         return 0.0
     # A token's scale follows its routing weights, and chance too where it sums few gated values.

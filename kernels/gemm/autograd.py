@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tiletune.kernels.common.operators import decode_config, kernel_operator, needs_operator
-from tiletune.kernels.common.training import forbid_second_derivative, is_transposed, wants_gradient
+from tiletune.kernels.common.training import forbid_second_derivative, is_transposed, readable, wants_gradient
 from tiletune.kernels.epilogue.gradient import activation_gradient
 from tiletune.kernels.epilogue.tunable import linear_combination
 from tiletune.kernels.gemm import operators
@@ -92,7 +92,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if gradient is None:
         return (None,) * len(ctx.needs_input_grad)
-    a, b, offs, source, *tensors, activated = ctx.saved_tensors
+    (a, b, offs, source, *tensors, activated), gradient = ctx.saved_tensors, readable(gradient)
     alpha, beta = (number if t is None else t for t, number in zip(tensors, ctx.numbers, strict=True))
     if ctx.activation is not None:
         forbid_second_derivative("a GEMM with an activation")

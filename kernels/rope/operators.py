@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tiletune.kernels.common.operators import constant, decode_config, kernel_operator
+from tiletune.kernels.common.training import readable
 from tiletune.kernels.rope import tunable
 from tiletune.kernels.rope.scaling import Scaling
 
@@ -69,7 +70,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     found: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
     if ctx.needs_input_grad[0]:
         found[0] = rotated(
-            gradient, positions, *ctx.numbers, cos_sin, rotary_dim, style, config, not backwards
+            readable(gradient), positions, *ctx.numbers, cos_sin, rotary_dim, style, config, not backwards
         )
     if heads is not None:
         if positions is None:

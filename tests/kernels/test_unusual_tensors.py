@@ -1,6 +1,7 @@
 """Any tensor, in any argument of any kernel, gives the right result or is refused by name."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tiletune
 from support.gemm import assert_equal
 from support.unusual import REFUSED, Tagged, negated
+from tiletune.kernels.epilogue.gradient import activation_gradient
 
 TILE = {"block_m": 16, "block_n": 16, "block_k": 16}
 
@@ -175,6 +177,35 @@ def test_vmap_is_refused_under_torch_compile(device):
 def test_a_negated_tensor_inside_a_wrapper_is_refused_too(device):
     with refusal("k"):
         rope(**with_one_changed(rope, "k", lambda x: AsyncCollectiveTensor(negated(x)), device))
+
+
+def results_with_gradients(device):
+    x = torch.randn(4, 8, device=device, requires_grad=True)
+    b, ids = torch.randn(8, 8, device=device), torch.zeros(4, 1, dtype=torch.int32, device=device)
+    yield x, tiletune.gemm(x, b)
+    yield x, tiletune.gemm(x, b, activation="silu")
+    yield x, tiletune.experts(x, b[None], b[None], ids, b[:4, :1])
+    yield x, tiletune.rope_(x[:, None].clone(), b[:4, None].clone())[0]
+
+
+def test_a_negated_gradient_is_read_with_its_sign_and_a_batch_of_them_is_refused(device):
+    """Autograd makes both, so a user could not resolve the first."""
+    for x, result in results_with_gradients(device):
+        gradient, of_x = (
+            torch.randn_like(result),
+            functools.partial(torch.autograd.grad, result, x, retain_graph=True),
+        )
+        assert_equal(of_x(negated(gradient)), of_x(gradient))
+        with pytest.raises(tiletune.InputError, match="batch of gradients"):
+            of_x(torch.stack([gradient] * 2), is_grads_batched=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_no_compiler_gets_to_drop_the_sign_of_an_activations_gradient(device):
+    x = torch.randn(8, device=device)
+    assert_equal(activation_gradient(negated(x), negated(x), "silu"), activation_gradient(x, x, "silu"))
+    with pytest.raises(Exception, match="gradient is lazily negated"):
+        torch.compile(lambda gradient: activation_gradient(gradient, x, "silu"), fullgraph=True)(negated(x))
 
 
 def test_the_real_part_of_a_conjugate_is_an_ordinary_view(device):

@@ -105,6 +105,16 @@ def test_no_tokens_give_gradients_of_zero(device):
     assert all(got[name].shape == tensors[name].shape and not got[name].any() for name in FLOATING)
 
 
+@pytest.mark.parametrize(
+    ("config", "message"), [("sort", "mapping of knobs"), ({"sort": "not now"}, "not now")]
+)
+def test_a_bad_config_is_named_as_with_no_gradient(device, config, message):
+    tensors, _ = tensors_and_options(device)
+    tensors["x"].requires_grad_()
+    with pytest.raises(tiletune.InputError, match=message):
+        tiletune.experts(**tensors, config=config)
+
+
 def test_a_second_derivative_is_refused(device):
     tensors, _ = tensors_and_options(device)
     x = tensors["x"].requires_grad_()

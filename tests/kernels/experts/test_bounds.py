@@ -18,7 +18,9 @@ LONG_SUMS = {"up": {"hidden": 4096, "width": 256}, "down": {"hidden": 64, "width
 
 def tensors_of(**sizes):
     args, biases = layer_of("cpu", bias=True, **sizes)
-    return dict(zip(NAMES, args, strict=True)) | {name: biases[name] for name in ("gate_up_bias", "down_bias")}
+    return dict(zip(NAMES, args, strict=True)) | {
+        name: biases[name] for name in ("gate_up_bias", "down_bias")
+    }
 
 
 def rounding_everywhere(**tensors):
@@ -39,9 +41,15 @@ def changed(tensor, where, value):
 FAULTS = {
     "one wrong row": lambda t: {"x": changed(t["x"], 1, t["x"][0])},
     "one choice of the wrong expert": lambda t: {"ids": changed(t["ids"], (1, -1), t["ids"][1, 0])},
-    "a step of the first GEMM dropped in one tile": lambda t: {"gate_up": changed(t["gate_up"], (0, slice(128), slice(64)), 0)},
-    "a step of the second dropped in one tile": lambda t: {"down": changed(t["down"], (0, slice(64), slice(64)), 0)},
-    "another expert's first bias": lambda t: {"gate_up_bias": changed(t["gate_up_bias"], 0, t["gate_up_bias"][1])},
+    "a step of the first GEMM dropped in one tile": lambda t: {
+        "gate_up": changed(t["gate_up"], (0, slice(128), slice(64)), 0)
+    },
+    "a step of the second dropped in one tile": lambda t: {
+        "down": changed(t["down"], (0, slice(64), slice(64)), 0)
+    },
+    "another expert's first bias": lambda t: {
+        "gate_up_bias": changed(t["gate_up_bias"], 0, t["gate_up_bias"][1])
+    },
     "another expert's second bias": lambda t: {"down_bias": changed(t["down_bias"], 0, t["down_bias"][1])},
 }
 
