@@ -36,17 +36,21 @@ _TILES = {
 
 
 class Contender(NamedTuple):
-    """`run` takes one setting from each list of `settings`. Their effects on its time are independent."""
+    """`run` takes one setting from each list of `settings`. Their effects on its time are independent.
+
+    `read` takes its result and those settings, and gives the rows as the reference has them. It is not timed.
+    """
 
     run: Callable[..., torch.Tensor]
     settings: Sequence[Sequence[Any]] = ()
+    read: Callable[..., torch.Tensor] = lambda result, *_: result
 
 
 def _tiles(layer: Layer) -> list[tuple[int, int, int, int, int]]:
-    return next(tiles for most, tiles in _TILES.items() if layer.ids.numel() <= most * len(layer.down))
+    return next(tiles for most, tiles in _TILES.items() if layer.ids.numel() <= most * layer.down.shape[0])
 
 
-def _import_vllm() -> None:
+def import_vllm() -> None:
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     import vllm  # noqa: F401
 
@@ -71,7 +75,7 @@ def transformers(layer: Layer) -> Contender:
 
 
 def vllm(layer: Layer) -> Contender:
-    _import_vllm()
+    import_vllm()
     from vllm.model_executor.layers.fused_moe import activation, config, override_config
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
@@ -93,15 +97,32 @@ def _silu_of_pairs(sums: tl.tensor) -> tl.tensor:
     return gate * tl.sigmoid(gate) * up
 
 
-def triton_kernels(layer: Layer) -> Contender:
+def import_triton_kernels() -> None:
     """The release with `matmul_ogs` and `routing`, which vLLM also ships."""
     with contextlib.suppress(ImportError):
-        _import_vllm()
-        from vllm.utils.import_utils import import_triton_kernels
+        import_vllm()
+        from vllm.utils import import_utils
 
-        import_triton_kernels()
-    from triton_kernels.matmul_ogs import FnSpecs, FusedActivation, matmul_ogs
+        import_utils.import_triton_kernels()
+
+
+def multiply(tile: Any, *operands: Any, **options: Any) -> torch.Tensor:
+    """A tile is one of _TILES, whether it persists, its epilogue's pieces, and perhaps the parts of K."""
+    from triton_kernels.matmul_ogs import matmul_ogs
     from triton_kernels.matmul_ogs_details import opt_flags
+
+    opt_flags._opt_flags = None
+    if tile:
+        *sizes, persistent, pieces, parts = (*tile, 1)[:8]
+        opt_flags.set_opt_flags(
+            opt_flags.OptFlags(*sizes, 8, 1, None, parts, persistent, False, 0, pieces, None, {})
+        )
+    return matmul_ogs(*operands, **options)
+
+
+def triton_kernels(layer: Layer, multiply: Callable[..., torch.Tensor] = multiply) -> Contender:
+    import_triton_kernels()
+    from triton_kernels.matmul_ogs import FnSpecs, FusedActivation
     from triton_kernels.routing import routing
     from triton_kernels.swiglu import swiglu_fn
 
@@ -117,17 +138,8 @@ def triton_kernels(layer: Layer) -> Contender:
             FnSpecs("swiglu", swiglu_fn, ("alpha", "limit")), (layer.alpha, layer.limit), 2
         )
     # Its router takes the chosen experts, but makes their weights itself, by a softmax.
-    logits = layer.x.new_zeros(len(layer.x), len(layer.down), dtype=torch.float32)
+    logits = layer.x.new_zeros(len(layer.x), layer.down.shape[0], dtype=torch.float32)
     logits, ids = logits.scatter_(1, layer.ids, layer.weights.float().log()), layer.ids.short()
-
-    def multiply(tile: Any, *operands: Any, **options: Any) -> torch.Tensor:
-        opt_flags._opt_flags = None
-        if tile:
-            *sizes, persistent, pieces = tile
-            opt_flags.set_opt_flags(
-                opt_flags.OptFlags(*sizes, 8, 1, None, 1, persistent, False, 0, pieces, None, {})
-            )
-        return matmul_ogs(*operands, **options)
 
     def call(first: Any, second: Any) -> torch.Tensor:
         data, gather, scatter = routing(logits, ids.shape[1], expt_indx=ids)

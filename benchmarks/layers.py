@@ -39,6 +39,7 @@ MAX_ERROR = 0.02  # of a token's norm; a wrong expert among eight is ten times a
 OURS = ("tiletune", "untuned")
 
 Peers = dict[str, Callable[[Layer], Contender]]
+Timed = dict[tuple[Any, ...], tuple[float, Runner]]
 
 
 def make_inputs(shape: Shape, device: torch.device) -> Arguments:
@@ -81,25 +82,28 @@ def compile_or_skip(job: bytes) -> None:
 
 
 def compile_ahead(shapes: Iterable[Shape], device: torch.device, peers: Peers) -> None:
+    compile_all(c for shape in shapes for c in contenders(shape, make_inputs(shape, device), peers).values())
+
+
+def compile_all(found: Iterable[Contender]) -> None:
     jobs: dict[bytes, None] = {}
-    for shape in shapes:
-        for contender in contenders(shape, make_inputs(shape, device), peers).values():
-            for call in calls_to_compile(contender):
-                jobs |= dict.fromkeys(pending_compiles(call))
+    for contender in found:
+        for call in calls_to_compile(contender):
+            jobs |= dict.fromkeys(pending_compiles(call))
     # Forked, the workers have the kernels that triton_kernels has just generated.
     with multiprocessing.get_context("fork").Pool() as pool:
         pool.map(compile_or_skip, jobs, chunksize=1)
 
 
-def fastest(watch: Stopwatch, name: str, contender: Contender, expected: torch.Tensor) -> Runner | None:
-    """Of the settings that give the right result. What is wrong with the others goes to stderr."""
-    timed: dict[tuple[Any, ...], tuple[float, Runner]] = {}
+def sweep(watch: Stopwatch, name: str, contender: Contender, expected: torch.Tensor) -> Timed:
+    """The settings that give the right result. What is wrong with the others goes to stderr."""
+    timed: Timed = {}
     best, norms = tuple(settings[0] for settings in contender.settings), expected.norm(dim=1)
     for place in range(max(len(best), 1)):
         for chosen in varied(contender, best, place) if best else [best]:
             call = functools.partial(contender.run, *chosen)
             try:
-                error = ((call() - expected).norm(dim=1) / norms).max().item()
+                error = ((contender.read(call(), *chosen) - expected).norm(dim=1) / norms).max().item()
                 if not error <= MAX_ERROR:
                     raise ValueError(f"a token is off by {error:.1%}")
             except Exception as failure:
@@ -108,7 +112,12 @@ def fastest(watch: Stopwatch, name: str, contender: Contender, expected: torch.T
             runner = watch.prepare(call)
             timed[chosen] = watch.screen(runner).latency_us, runner
         best = min(timed, key=lambda chosen: timed[chosen][0], default=best)
-    return timed[best][1] if timed else None
+    return timed
+
+
+def fastest(watch: Stopwatch, name: str, contender: Contender, expected: torch.Tensor) -> Runner | None:
+    timed = sweep(watch, name, contender, expected)
+    return min(timed.values(), key=lambda pair: pair[0])[1] if timed else None
 
 
 def measure(shape: Shape, device: torch.device, peers: Peers) -> dict[str, float]:
