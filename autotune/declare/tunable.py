@@ -239,8 +239,8 @@ def _pinned(value: Any) -> Any:
 def _device_of(args: Sequence[Any], kwargs: Knobs) -> torch.device:
     for value in (*args, *kwargs.values()):
         first = value[0] if isinstance(value, list | tuple) and value else value
-        if isinstance(first, torch.Tensor):
-            return first.device
+        if isinstance(device := getattr(first, "device", None), torch.device):
+            return device
     return (
         torch.device("cuda", torch.cuda.current_device())
         if torch.cuda.is_available()

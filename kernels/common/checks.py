@@ -34,17 +34,21 @@ def check_tensor(
     check_operand(name, value, device)
     if value.dtype not in dtypes:
         raise InputError(f"{name} has dtype {value.dtype}; it must be {' or '.join(map(str, dtypes))}")
-    if shape is not None and (
-        value.ndim != len(shape)
-        or any(w is not None and w != got for w, got in zip(shape, value.shape, strict=True))
-    ):
-        wanted = ", ".join("any" if size is None else str(size) for size in shape)
-        raise InputError(f"{name} has shape {list(value.shape)}; it must be [{wanted}]")
+    if shape is not None:
+        check_shape(name, value.shape, shape)
     if device is None and not value.is_cuda and not (INTERPRETING and value.is_cpu):
         raise InputError(
             f"{name} is on device {value.device}; it must be on a GPU "
             "(to run on the CPU, set TRITON_INTERPRET=1 before Triton is imported)"
         )
+
+
+def check_shape(name: str, found: torch.Size, shape: tuple[int | None, ...]) -> None:
+    if len(found) != len(shape) or any(
+        w is not None and w != got for w, got in zip(shape, found, strict=True)
+    ):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise InputError(f"{name} has shape {list(found)}; it must be [{wanted}]")
 
 
 def check_operand(name: str, value: torch.Tensor, device: torch.device | None) -> None:

@@ -5,7 +5,6 @@ a tensor subclass. Then it calls its operator, which looks the configuration up 
 sizes. On the way there a subclass has its say: the result of a collective waits for it, and is unwrapped.
 """
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from tiletune.autotune.declare.tunable import Tunable
 from tiletune.autotune.values.errors import InputError
 from tiletune.kernels.common.checks import PLAIN_TENSORS, check_operand, forbid_negated
+from tiletune.kernels.formats.operand import Quantised
 
 F = TypeVar("F", bound=Callable[..., Any])
 _USUAL_TYPES = frozenset({*PLAIN_TENSORS, type(None), float, int})
@@ -33,6 +33,8 @@ def needs_operator(*arguments: Any) -> bool:
 
 
 def _holds_subclass(value: Any) -> bool:
+    if isinstance(value, Quantised):
+        return type(value.values) not in PLAIN_TENSORS or type(value.scales) not in PLAIN_TENSORS
     items = value if isinstance(value, list | tuple) else (value,)
     return any(type(item) not in PLAIN_TENSORS and isinstance(item, torch.Tensor) for item in items)
 
@@ -47,9 +49,11 @@ def check_operands(**arguments: Any) -> None:
 
 
 def kernel_operator(
-    name: str, *written: str, result: Callable[..., Any] = lambda *_: None
+    name: str, *written: str, result: Callable[..., Any] = lambda *_: None, schema: str | None = None
 ) -> Callable[[Callable[..., Any]], Any]:
     """Declares an operator that writes the arguments named, or returns tensors like those of `result`.
+
+    Its `schema` follows from the function's annotations, unless it is given.
 
     Lazily negated tensors pass torch's handling by, and reach the checks: it fails on writes, and Inductor
     drops the sign. torch.compile shows the negation only to the operator's fake.
@@ -57,13 +61,14 @@ def kernel_operator(
 
     def declare(function: Callable[..., Any]) -> Any:
         def fake(*arguments: Any) -> Any:
-            for parameter, value in zip(inspect.signature(function).parameters, arguments, strict=False):
+            for parameter, value in zip(parameters, arguments, strict=False):
                 for item in value if isinstance(value, list | tuple) else (value,):
                     if isinstance(item, torch.Tensor):
                         forbid_negated(parameter, item)
             return result(*arguments)
 
-        operator = torch.library.custom_op(name, function, mutates_args=written)
+        operator = torch.library.custom_op(name, function, mutates_args=written, schema=schema)
+        parameters = [argument.name for argument in operator._opoverload._schema.arguments]
         operator.register_fake(fake)
         torch.library.impl(name, "Negative", torch.library.fallthrough_kernel)
         return _checking_writes(operator, written) if written else operator

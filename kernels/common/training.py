@@ -40,8 +40,3 @@ def forbid_second_derivative(of: str) -> None:
     """Gradients are on inside a backward pass only under `create_graph`."""
     if torch.is_grad_enabled():
         raise GradientError(f"{of} has no second derivative: call backward without create_graph")
-
-
-def is_transposed(matrix: Tensor) -> bool:
-    """A gradient is laid out like its tensor, or autograd would copy it."""
-    return bool(matrix.stride(-2) < matrix.stride(-1))

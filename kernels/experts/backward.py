@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tiletune.kernels.common.operators import decode_config, kernel_operator
-from tiletune.kernels.common.training import forbid_second_derivative, is_transposed, readable
+from tiletune.kernels.common.operators import kernel_operator
+from tiletune.kernels.common.training import forbid_second_derivative, readable
 from tiletune.kernels.experts import cache
 from tiletune.kernels.experts.backward_steps import outer_sums, through_gate
 from tiletune.kernels.experts.combine import combine_operator
-from tiletune.kernels.experts.layer import Layer
+from tiletune.kernels.experts.layer import PARAMETERS, Layer, from_operator
 from tiletune.kernels.experts.sort import Routing
+from tiletune.kernels.formats.arguments import beside_values, joined
+from tiletune.kernels.formats.operand import is_transposed, stored
 from tiletune.kernels.gemm.autograd import multiply
 from tiletune.kernels.gemm.problem import Problem
 
@@ -34,37 +36,26 @@ class _Wanted(NamedTuple):
         return self.x or self.gate_up or self.gate_up_bias
 
 
-def _results(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, *_: Any) -> tuple[Tensor, ...]:
+def _results(*arguments: Any) -> tuple[Tensor, ...]:
+    x, gate_up, down, ids, *_ = from_operator(*arguments)[0]
     sizes = down.shape[0], ids.shape, ids.numel(), ids.numel()
     indices = (ids.new_empty(size, dtype=torch.int32) for size in sizes)
     return x.new_empty(x.shape), x.new_empty((ids.numel(), gate_up.shape[1])), *indices
 
 
-@kernel_operator("tiletune::differentiable_experts", result=_results)
-def differentiable_experts(
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    activation: str | None,
-    interleaved: bool,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    alpha: float,
-    limit: float,
-    config: str | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+@kernel_operator(
+    "tiletune::differentiable_experts",
+    result=_results,
+    schema=f"({PARAMETERS}) -> ({', '.join(['Tensor'] * 6)})",
+)
+def differentiable_experts(*arguments: Any) -> tuple[Tensor, ...]:
     """The result, the first GEMM's output, and the routing."""
-    layer = Layer(
-        x, gate_up, down, ids, weights, activation, interleaved, gate_up_bias, down_bias, alpha, limit
-    )
-    out, before, routing = cache.run_saving(layer, decode_config(config))
+    out, before, routing = cache.run_saving(*from_operator(*arguments))
     return out, before, *routing
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    layer, (_, before, *routing) = Layer(*inputs[:-1]), output
+    layer, (_, before, *routing) = from_operator(*inputs)[0], output
     needs = dict(zip(Layer._fields, ctx.needs_input_grad, strict=False))
     wanted = ctx.wanted = _Wanted(*(needs.get(name, False) for name in _Wanted._fields))
     ctx.mark_non_differentiable(before)
@@ -73,10 +64,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.transposed = is_transposed(layer.gate_up), is_transposed(layer.down)
     ctx.bias_dtypes = [None if bias is None else bias.dtype for bias in (layer.gate_up_bias, layer.down_bias)]
     adds_bias = wanted.weights and layer.down_bias is not None
+    scales, ctx.forms = zip(beside_values(layer.gate_up), beside_values(layer.down), strict=True)
     ctx.save_for_backward(
         layer.x if wanted.gate_up else None,
-        layer.gate_up if wanted.x else None,
-        layer.down,
+        stored(layer.gate_up) if wanted.x else None,
+        stored(layer.down),
+        *scales,
         layer.weights,
         *((layer.ids, layer.down_bias) if adds_bias else (None, None)),
         before,
@@ -88,13 +81,16 @@ def _backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | Non
     if gradient is None:
         return (None,) * len(ctx.needs_input_grad)
     forbid_second_derivative("experts")
-    x, gate_up, down, weights, ids, down_bias, before, *indices = ctx.saved_tensors
+    x, gate_up, down, up_scales, down_scales, weights, ids, down_bias, before, *indices = ctx.saved_tensors
+    gate_up = joined(gate_up, up_scales, ctx.forms[0])
     ctx.maybe_clear_saved_tensors()  # unless the graph is retained
     wanted, routing, gradient, found = ctx.wanted, Routing(*indices), readable(gradient).contiguous(), {}
     offs, positions, slots, tokens = routing
     of_before, weighted, of_weights = through_gate(
         gradient,
         down,
+        down_scales,
+        ctx.forms[1],
         before,
         weights,
         offs,
@@ -125,7 +121,7 @@ def _backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | Non
     del of_before
     if wanted.down:
         found["down"] = _of_matrices((gradient, tokens), (weighted, None), offs, ctx.transposed[1])
-    return tuple(found.get(name) for name in Layer._fields[: len(ctx.needs_input_grad)])
+    return (*map(found.get, Layer._fields), *[None] * len(ctx.needs_input_grad))[: len(ctx.needs_input_grad)]
 
 
 def _by_bias(gradient: Tensor, down_bias: Tensor, ids: Tensor, positions: Tensor) -> Tensor:

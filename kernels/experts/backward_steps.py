@@ -9,17 +9,18 @@ from torch import Tensor
 from tiletune.kernels.common.launching import FP_FUSION, on_device
 from tiletune.kernels.common.operators import kernel_operator
 from tiletune.kernels.experts.backward_gate import ROWS, gate_gradient_kernel
+from tiletune.kernels.formats.arguments import joined
 from tiletune.kernels.gemm.launch import cache
 from tiletune.kernels.gemm.problem import Problem
 
 
 def _results(
-    gradient: Tensor, down: Tensor, before: Tensor, weights: Tensor, *others: Any
+    gradient: Tensor, down: Tensor, scales: Tensor | None, form: str | None, *others: Any
 ) -> tuple[Tensor, ...]:
-    *_, for_before, for_down, for_weights = others
+    before, weights, *_, for_before, for_down, for_weights = others
     return (
         before.new_empty(before.shape if for_before else 0),
-        before.new_empty((before.shape[0], down.shape[2]) if for_down else 0),
+        before.new_empty((before.shape[0], joined(down, scales, form).shape[2]) if for_down else 0),
         weights.new_empty(weights.shape if for_weights else 0, dtype=torch.float32),
     )
 
@@ -28,6 +29,8 @@ def _results(
 def through_gate(
     gradient: Tensor,
     down: Tensor,
+    down_scales: Tensor | None,
+    down_form: str | None,
     before: Tensor,
     weights: Tensor,
     offs: Tensor,
@@ -47,7 +50,8 @@ def through_gate(
     product of their images on the other side of `down`, so the outputs need not be kept.
     """
     wanted = for_before, for_down, for_weights
-    of_before, weighted, of_weights = results = _results(gradient, down, before, weights, *wanted)
+    results = _results(gradient, down, down_scales, down_form, before, weights, *wanted)
+    (of_before, weighted, of_weights), down = results, joined(down, down_scales, down_form)
     of_inner = (
         cache.run(Problem(gradient, down, offs, rows=tokens), True, None)
         if for_before or for_weights

@@ -19,7 +19,7 @@ _runs: Memo[Callable[[Layer], Any]] = Memo()
 
 
 def _key(layer: Layer, config: Knobs, saves: bool) -> tuple[Any, ...]:
-    x, gate_up, down, ids, weights, activation, interleaved, gate_up_bias, down_bias, alpha, limit, _ = layer
+    x, gate_up, down, ids, weights, activation, interleaved, gate_up_bias, down_bias, *numbers, _ = layer
     return (
         facts_of(x),
         facts_of(gate_up),
@@ -30,8 +30,7 @@ def _key(layer: Layer, config: Knobs, saves: bool) -> tuple[Any, ...]:
         down_bias is None or facts_of(down_bias),
         activation,
         interleaved,
-        alpha,
-        limit,
+        *numbers,
         x.dtype is torch.float32 and layer.uses_tf32,
         torch.is_grad_enabled(),
         config is None or tuple(config.items()),
@@ -47,7 +46,7 @@ def _planned(layer: Layer, config: Knobs, saves: bool) -> Callable[[Layer], Any]
         return plan(layer, knobs).run
     if not knobs["sort"]:
         knobs = EXPERTS.choose(args, options, {"sort": True})
-    steps = plan(layer, knobs.replace({"fuse": False}))
+    steps = plan(layer, knobs.replace({"fuse": False}), saves=True)
     assert isinstance(steps, Sorted)
     return steps.run_saving
 

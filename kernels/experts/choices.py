@@ -21,6 +21,7 @@ from tiletune.kernels.experts.schema import (
     GEMM_KNOBS,
     GEMMS,
     SPACE,
+    gemm_fields,
     is_sorted,
     knobs_of,
     may_go_unsorted,
@@ -42,7 +43,7 @@ def _gemm_shape(step: str, shape: Shape) -> Shape:
     hidden, width = shape["hidden"], shape["width"]
     n, k = (width * (1 + shape["gated"]), hidden) if step == "up" else (hidden, width)
     sizes = {"groups": shape["experts"], "m": shape["tokens"] * shape["top_k"], "n": n, "k": k}
-    return GROUPED.parse(sizes | {name: shape[name] for name in ("dtype", "layout", "tf32")})
+    return GROUPED.parse(sizes | gemm_fields(step, shape))
 
 
 def _named(step: str, knobs: Knobs) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from tiletune.kernels.common.chaining import chain_options, wait_for_previous
 from tiletune.kernels.common.launching import loads_together, on_device
 from tiletune.kernels.common.numerics import narrow, only_if, widen
 from tiletune.kernels.common.operators import kernel_operator
-from tiletune.kernels.experts.step import Step
+from tiletune.kernels.common.step import Step
 
 _COLUMNS = tl.constexpr(1024)
 _IN_FLIGHT = tl.constexpr(16)  # rows

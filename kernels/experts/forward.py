@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tiletune.autotune.values.errors import InputError
@@ -15,6 +16,10 @@ from tiletune.kernels.experts.rows import Activate, CopyRows
 from tiletune.kernels.experts.schema import EXPERTS, knobs_of, objection
 from tiletune.kernels.experts.sort import Routing, Sort
 from tiletune.kernels.experts.unsorted import Unsorted
+from tiletune.kernels.formats.fields import FP8_ROWS
+from tiletune.kernels.formats.fp8 import FP8
+from tiletune.kernels.formats.operand import Operand
+from tiletune.kernels.formats.rows import QuantizeRows
 from tiletune.kernels.gemm.launch.launcher import Launcher
 from tiletune.kernels.gemm.problem import Problem
 
@@ -38,14 +43,29 @@ class _Gemm:
         return self._launcher.run(problem)
 
 
-class Sorted:
-    """For layers like this one. Only one that does not `fuse` has what comes before the gate to save."""
+class _Quantize:
+    def __init__(self) -> None:
+        self._launch: QuantizeRows | None = None
 
-    def __init__(self, layer: Layer, config: Mapping[str, Any], chained: bool) -> None:
+    def __call__(self, rows: Tensor, index: Tensor | None = None) -> FP8:
+        count = len(rows if index is None else index)
+        self._launch = self._launch or QuantizeRows(rows, count, FP8_ROWS.block[1])
+        return FP8.of_parts(*self._launch(rows, index), (1, FP8_ROWS.block[1] or 0))
+
+
+class Sorted:
+    """For layers like this one. One that `saves` what comes before the gate must not `fuse`."""
+
+    def __init__(self, layer: Layer, config: Mapping[str, Any], chained: bool, saves: bool) -> None:
         (experts, hidden, width), (tokens, top_k) = layer.down.shape, layer.ids.shape
-        self._gate, self._chained = layer.gate, chained
+        self._gate, self._chained, self._gathers = layer.gate, chained, config["gather"]
         self._sort = Sort(layer.ids, experts, chained)
-        self._copy = None if config["gather"] else CopyRows(layer.x, tokens * top_k)
+        self._copy = CopyRows(layer.x, tokens * top_k)
+        self._quantize_x, self._quantize_inner = (
+            _Quantize() if layer.quantizes_for(weights) else None for weights in (layer.gate_up, layer.down)
+        )
+        # Rounding to 16 bits on the way would move one value in fifty to the next step of FP8.
+        self._first_dtype = torch.float32 if self._quantize_inner and not saves else layer.x.dtype
         self._up, self._down = _Gemm(knobs_of("up", config)), _Gemm(knobs_of("down", config))
         by = layer.gate or layer.activation or "none"
         self._activate = None if config["fuse"] else Activate(tokens * top_k, width, by)
@@ -58,28 +78,38 @@ class Sorted:
         common: dict[str, Any] = {"tf32": layer.tf32, "chained": self._chained}
         routing = self._sort(layer.ids)
         first = self._up(self._first_problem(layer, routing, common))
-        inner = self._activate(first) if self._activate else first
-        rows = self._down(Problem(inner, layer.down.mT, routing.offs, layer.down_bias, **common))
+        wide = self._activate(first) if self._activate else first
+        inner = self._quantize_inner(wide) if self._quantize_inner else wide
+        operands = inner, layer.down.mT, routing.offs, layer.down_bias
+        rows = self._down(Problem(*operands, out_dtype=layer.x.dtype, **common))
         return Saved(self._combine(rows, routing.positions, layer.weights, rows.dtype), first, routing)
 
     def _first_problem(self, layer: Layer, routing: Routing, common: Mapping[str, Any]) -> Problem:
-        a, rows = (self._copy(layer.x, routing.tokens), None) if self._copy else (layer.x, routing.tokens)
+        rows, index = (routing.tokens, None) if self._gathers else (None, routing.tokens)
+        if self._quantize_x:
+            a: Operand = self._quantize_x(layer.x, index)
+        else:
+            a = layer.x if index is None else self._copy(layer.x, index)
         gate = None if self._activate else self._gate
         activation = None if self._activate or gate else layer.activation
         operands = a, layer.gate_up.mT, routing.offs, layer.gate_up_bias
-        return Problem(*operands, activation=activation, rows=rows, gate=gate, **common)
+        return Problem(
+            *operands, activation=activation, out_dtype=self._first_dtype, rows=rows, gate=gate, **common
+        )
 
 
-def plan(layer: Layer, config: Mapping[str, Any]) -> Sorted | Unsorted:
+def plan(layer: Layer, config: Mapping[str, Any], saves: bool = False) -> Sorted | Unsorted:
     """`layer` has been checked, and `config` is whole and legal."""
     chained = config["chain"] and can_chain(layer.x.device)
     if config["sort"]:
         # An empty step is not launched, and the next would be chained to another program's kernel.
-        return Sorted(layer, config, chained and 0 not in (*layer.down.shape, *layer.ids.shape))
+        return Sorted(layer, config, chained and 0 not in (*layer.down.shape, *layer.ids.shape), saves)
     return Unsorted(layer, knobs_of("up", config), knobs_of("down", config), chained)
 
 
-def experts(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, **options: Any) -> Tensor:
+def experts(
+    x: Tensor, gate_up: Operand, down: Operand, ids: Tensor, weights: Tensor, **options: Any
+) -> Tensor:
     """`options` are the layer's other arguments and every knob."""
     given = {name: options.pop(name) for name in Layer._fields if name in options}
     layer = Layer(x, gate_up, down, ids, weights, **given)

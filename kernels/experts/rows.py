@@ -6,8 +6,8 @@ from torch import Tensor
 
 from tiletune.kernels.common.launching import on_device
 from tiletune.kernels.common.numerics import narrow, widen
+from tiletune.kernels.common.step import Step
 from tiletune.kernels.epilogue.device import activate, gated
-from tiletune.kernels.experts.step import Step
 from tiletune.kernels.gemm.problem import Gate
 
 _ROWS, _COLUMNS = tl.constexpr(8), tl.constexpr(256)

@@ -8,6 +8,7 @@ from tiletune.autotune.values.fields import Field
 from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.schema import Schema
 from tiletune.kernels.epilogue import fields
+from tiletune.kernels.formats.fields import FORMAT, FP8_ROWS, Format, check_mxfp4, format_fields, parse_format
 from tiletune.kernels.gemm import schedules
 from tiletune.kernels.gemm import schema as gemm
 
@@ -41,10 +42,24 @@ def knobs_of(step: str, config: Mapping[str, Any]) -> dict[str, Any]:
     return {knob: config[f"{step}_{knob}"] for knob in GEMM_KNOBS if f"{step}_{knob}" in config}
 
 
+def weights_format(step: str, shape: Mapping[str, Any]) -> Format:
+    field = "down_format" if step == "down" and "down_format" in shape else "format"
+    return parse_format(shape.get(field), field)
+
+
+def gemm_fields(step: str, shape: Shape) -> dict[str, Any]:
+    """A GEMM's own shape fields, but for its sizes."""
+    weights = weights_format(step, shape)
+    found = {name: shape[name] for name in ("dtype", "layout", "tf32")} | format_fields(format=weights)
+    if weights.kind == "fp8" and shape["quantize_rows"]:
+        found |= {"dtype": "bf16", "a_format": str(FP8_ROWS)}
+    return found
+
+
 def may_go_unsorted(shape: Shape) -> bool:
     """Unsorted, an expert's weights are read again for each token that chose it."""
     slots = shape["tokens"] * shape["top_k"]
-    if 0 in (slots, shape["hidden"], shape["width"]):
+    if 0 in (slots, shape["hidden"], shape["width"]) or "format" in shape or "down_format" in shape:
         return False
     is_few = shape["tokens"] <= 1 or 2 * slots <= shape["experts"]
     return is_few and shape["top_k"] <= _MOST_UNSORTED_CHOICES and slots <= _MOST_UNSORTED_SLOTS
@@ -61,8 +76,9 @@ def objection(config: Mapping[str, Any], shape: Shape) -> str | None:
     sort = is_sorted(config)
     if not sort and not may_go_unsorted(shape):
         return (
-            "sort=false needs one token, or at most half as many choices in all as there are experts; "
-            f"and at most {_MOST_UNSORTED_CHOICES} choices for a token and {_MOST_UNSORTED_SLOTS} in all"
+            "sort=false needs plain weights; one token, or at most half as many choices in all as there are "
+            f"experts; and at most {_MOST_UNSORTED_CHOICES} choices for a token "
+            f"and {_MOST_UNSORTED_SLOTS} in all"
         )
     if not sort and not (config.get("gather", True) and config.get("fuse", True)):
         return "sort=false needs gather and fuse to be true"
@@ -70,7 +86,7 @@ def objection(config: Mapping[str, Any], shape: Shape) -> str | None:
         knobs = {"schedule": "tiled" if sort else "rowwise"} | knobs_of(step, config)
         if (knobs["schedule"] == "rowwise") == sort:
             return f"{step}_schedule must be rowwise where sort is false, and only there"
-        if reason := schedules.objection(knobs, shape if sort else None):
+        if reason := schedules.objection(knobs, Shape(gemm_fields(step, shape)) if sort else None):
             return f"for the {step} GEMM, {reason}"
     return None
 
@@ -93,7 +109,26 @@ def _complete(values: dict[str, Any]) -> dict[str, Any]:
         raise InputError(f"interleaved=true and activation={CLAMPED_SWIGLU} need gated=true")
     # A lone row or column is in both layouts.
     layout = values["layout"] if min(values["hidden"], values["width"] * (1 + gated)) > 1 else "nt"
-    return values | {"gated": gated, "layout": layout, "tf32": values["tf32"] and values["dtype"] == "f32"}
+    whole = values | {"gated": gated, "layout": layout, "tf32": values["tf32"] and values["dtype"] == "f32"}
+    return _with_formats(whole, values["layout"])
+
+
+def _with_formats(values: dict[str, Any], layout: str) -> dict[str, Any]:
+    up, down = (weights_format(step, values) for step in GEMMS)
+    quantizes = values.get("quantize_rows", True)
+    rest = {name: v for name, v in values.items() if name not in ("format", "down_format", "quantize_rows")}
+    for step, weights in zip(GEMMS, (up, down), strict=True):
+        if weights.kind == "mxfp4":
+            if layout != "nt":
+                raise InputError("MXFP4 weights need layout=nt: their blocks run along what is summed")
+            side = "hidden" if step == "up" else "width"
+            check_mxfp4(values["dtype"], side, values[side])
+    return (
+        rest
+        | format_fields(format=up)
+        | ({} if down == up else {"down_format": str(down)})
+        | ({"quantize_rows": quantizes} if "fp8" in (up.kind, down.kind) else {})
+    )
 
 
 _SIZES = ("tokens", "experts", "top_k", "hidden", "width")
@@ -108,6 +143,9 @@ EXPERTS = Schema(
         Field("gated", "bool", True),
         Field("interleaved", "bool", False),
         Field("bias", "bool", False),
+        FORMAT,
+        Field("down_format", "str", required=False),  # only where it is not the first GEMM's
+        Field("quantize_rows", "bool", required=False),  # only with FP8 weights, and then true by default
     ),
     SPACE,
     nearest=_SIZES,

@@ -18,7 +18,7 @@ from torch import Tensor
 from tiletune.kernels.common.chaining import chain_options, let_next_start, wait_for_previous
 from tiletune.kernels.common.launching import on_device
 from tiletune.kernels.common.operators import kernel_operator
-from tiletune.kernels.experts.step import Step
+from tiletune.kernels.common.step import Step
 
 FEW_SLOTS = (512, 4096)  # the sizes for which one launch is compiled
 _CHUNK, _SLOTS, _STEP = tl.constexpr(512), tl.constexpr(64), tl.constexpr(128)

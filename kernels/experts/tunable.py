@@ -12,6 +12,8 @@ from tiletune.autotune.values.dtypes import itemsize
 from tiletune.autotune.values.mappings import Shape
 from tiletune.kernels.experts import choices, forward, reference, schema
 from tiletune.kernels.experts.layer import Layer, fields_of
+from tiletune.kernels.formats.inputs import random_operand
+from tiletune.kernels.formats.operand import Operand
 
 
 def route(tokens: int, experts: int, top_k: int) -> tuple[Tensor, Tensor]:
@@ -31,23 +33,33 @@ def inputs(
 ) -> tuple[Any, ...]:
     like = {"device": device, "dtype": shape["dtype"]}
 
-    def matrices(rows: int, columns: int) -> Tensor:
-        sides = (rows, columns) if shape["layout"] == "nt" else (columns, rows)
-        values = torch.empty(experts, *sides, **like).normal_(std=max(columns, 1) ** -0.5)
-        return values if shape["layout"] == "nt" else values.mT
+    def matrices(step: str, rows: int, columns: int) -> Operand:
+        of, transposed = schema.weights_format(step, shape), shape["layout"] == "nn"
+        return random_operand((experts, rows, columns), of, transposed, max(columns, 1) ** -0.5, **like)
 
     rows, (ids, weights) = width * (1 + shape["gated"]), route(tokens, experts, top_k)
     keywords = Keywords({name: shape[name] for name in ("activation", "interleaved", "tf32")})
     if shape["activation"] == schema.CLAMPED_SWIGLU:
         keywords["limit"] = 2.0  # which these sums reach
+    if "quantize_rows" in shape:
+        keywords["quantize_rows"] = shape["quantize_rows"]
     if shape["bias"]:
         keywords["gate_up_bias"] = torch.randn(experts, rows, **like) / 2
         keywords["down_bias"] = torch.randn(experts, hidden, **like) / 2
-    operands = torch.randn(tokens, hidden, **like), matrices(rows, hidden), matrices(hidden, width)
+    operands = (
+        torch.randn(tokens, hidden, **like),
+        matrices("up", rows, hidden),
+        matrices("down", hidden, width),
+    )
     return *operands, ids.to(device), weights.to(**like), keywords
 
 
 def _tolerance(shape: Shape) -> float | None:
+    if shape.get("quantize_rows"):
+        # The last bits of a sum may tip one of the gate's results to the next step of FP8, an eighth away.
+        # That is this share of the output, for a result of 4 deviations and a weight of 2.
+        tipped = max(shape["width"], 1) ** -0.5
+        return tipped + _steps_of_rounding(shape) * torch.finfo(torch_dtype(shape["dtype"])).eps + 2.0**-8
     if shape["dtype"] != "f32":
         return _steps_of_rounding(shape) * torch.finfo(torch_dtype(shape["dtype"])).eps
     return 0.02 if shape["tf32"] else None  # TF32 drops 13 bits of each operand, in both GEMMs
@@ -80,8 +92,10 @@ def _weights_of_an_expert(shape: Shape) -> int:
 def _bytes(shape: Shape) -> float:
     """The weights of the experts that are chosen, the tokens and the result."""
     ids, _ = route(shape["tokens"], shape["experts"], shape["top_k"])
-    weights = len(ids[ids < shape["experts"]].unique()) * _weights_of_an_expert(shape)
-    return (weights + 2 * shape["tokens"] * shape["hidden"]) * itemsize(shape["dtype"])
+    hidden, width, dtype = shape["hidden"], shape["width"], shape["dtype"]
+    up, down = (schema.weights_format(step, shape) for step in schema.GEMMS)
+    each = up.bytes_of(width * (1 + shape["gated"]), hidden, dtype) + down.bytes_of(hidden, width, dtype)
+    return len(ids[ids < shape["experts"]].unique()) * each + 2 * shape["tokens"] * hidden * itemsize(dtype)
 
 
 EXPERTS = tunable(

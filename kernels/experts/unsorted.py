@@ -16,9 +16,9 @@ from torch import Tensor
 from tiletune.kernels.common.chaining import chain_options, let_next_start, wait_for_previous
 from tiletune.kernels.common.launching import loads_together
 from tiletune.kernels.common.numerics import narrow, widen
+from tiletune.kernels.common.step import Step
 from tiletune.kernels.epilogue.device import activate, gated
 from tiletune.kernels.experts.layer import Layer
-from tiletune.kernels.experts.step import Step
 from tiletune.kernels.gemm.device.schedule import divide
 
 

@@ -11,6 +11,8 @@ from tiletune.kernels.common.checks import GradientError
 from tiletune.kernels.common.operators import fronts, needs_operator
 from tiletune.kernels.common.training import any_autocast, autocast, wants_gradient
 from tiletune.kernels.epilogue.arguments import Factor
+from tiletune.kernels.formats.arguments import require_frozen
+from tiletune.kernels.formats.operand import Operand
 from tiletune.kernels.gemm import operators
 from tiletune.kernels.gemm.arguments import check_problem, split_list
 from tiletune.kernels.gemm.autograd import multiply
@@ -33,8 +35,8 @@ def _dense_call(*args: Any, **options: Any) -> tuple[Tunable, list[Any], dict[st
 
 @fronts(GROUPED_GEMM, _grouped_call)
 def grouped_gemm(
-    a: Tensor,
-    b: Tensor,
+    a: Operand,
+    b: Operand,
     offs: Tensor | None = None,
     *,
     bias: Tensor | None = None,
@@ -51,6 +53,8 @@ def grouped_gemm(
     [M,K] by [G,K,N] cuts M, [M,K] by [K,N] cuts K, and [G,M,K] by [K,N] cuts N. [G,M,K] by [G,K,N] has no
     `offs`. The second and the last give [G,M,N]. Rows or columns past the last offset come back as zeros.
     `bias` is [G,N], or [G,M] where N is cut.
+
+    In the first form `b` may be FP8 or MXFP4, and `a` FP8 where `b` is.
     """
     problem = Problem(a, b, offs, bias, source, alpha, beta, activation, out_dtype, out)
     is_plain = not (needs_operator(a, b, offs, bias, source, alpha, beta, out) or any_autocast())
@@ -61,8 +65,8 @@ def grouped_gemm(
 
 @fronts(GEMM, _dense_call)
 def gemm(
-    a: Tensor,
-    b: Tensor,
+    a: Operand,
+    b: Operand,
     *,
     bias: Tensor | None = None,
     source: Tensor | None = None,
@@ -73,7 +77,7 @@ def gemm(
     out: Tensor | None = None,
     config: GivenKnobs = None,
 ) -> Tensor:
-    """Multiplies `a` [M,K] by `b` [K,N]. `bias` is [N]."""
+    """Multiplies `a` [M,K] by `b` [K,N]. `bias` is [N]. They may be quantised, as in `grouped_gemm`."""
     problem = Problem(a, b, None, bias, source, alpha, beta, activation, out_dtype, out)
     is_plain = not (needs_operator(a, b, bias, source, alpha, beta, out) or any_autocast())
     if is_plain and (launcher := cache.known(problem, False, config)):
@@ -114,6 +118,7 @@ def grouped_gemm_list(
 
 def _prepared(problem: Problem, grouped: bool) -> Problem:
     """Cast and checked. As in torch, a call with `out` has neither autocast nor gradients."""
+    require_frozen(a=problem.a, b=problem.b)
     if problem.out is None:
         problem = problem._replace(**autocast(a=problem.a, b=problem.b))
     elif wants_gradient(*problem):

@@ -13,6 +13,11 @@ from tiletune.kernels.epilogue.arguments import (
     check_beta,
     check_factor,
 )
+from tiletune.kernels.formats.arguments import check_any_format, check_rows_for
+from tiletune.kernels.formats.fields import format_fields
+from tiletune.kernels.formats.fp8 import FP8
+from tiletune.kernels.formats.mxfp4 import MXFP4
+from tiletune.kernels.formats.operand import Quantised, format_of, is_transposed
 from tiletune.kernels.gemm.launch.upload import upload
 from tiletune.kernels.gemm.problem import Problem
 from tiletune.kernels.gemm.schema import MAX_GROUPS, MAX_SIDE
@@ -27,11 +32,12 @@ def check_problem(problem: Problem, grouped: bool, index: int | None = None, fac
     a, b = problem.a, problem.b
     a_groups = (None,) if grouped and getattr(a, "ndim", 2) > 2 else ()
     b_groups: tuple[int | None, ...] = (None,) if grouped and getattr(b, "ndim", 3) > 2 else ()
-    check_tensor(a_name, a, FLOATS, (*a_groups, None, None))
+    check_any_format(a_name, a, FLOATS, (*a_groups, None, None))
     if a_groups and b_groups:
         b_groups = (a.shape[0],)
     depth, device = problem.k if problem.b_index is None else None, a.device
-    check_tensor(b_name, b, (a.dtype,), (*b_groups, depth, None), device)
+    _check_formats(a, b, takes_quantised=not a_groups and bool(b_groups) == grouped)
+    check_any_format(b_name, b, (a.dtype,), (*b_groups, depth, None), device)
     m, n, k = problem.m, problem.n, problem.k
     if max(m, n, k) > MAX_SIDE:
         raise InputError(f"{a_name} and {b_name} are {m}×{k} and {k}×{n}; no side may pass {MAX_SIDE}")
@@ -48,6 +54,18 @@ def check_problem(problem: Problem, grouped: bool, index: int | None = None, fac
     if problem.out is not None:
         check_tensor(f"out{at}", problem.out, (dtype,), problem.result_shape, device)
         check_writable(f"out{at}", problem.out)
+
+
+def _check_formats(a: Any, b: Any, takes_quantised: bool) -> None:
+    if isinstance(a, MXFP4):
+        raise InputError("a is MXFP4, which only b can be")
+    if isinstance(a, FP8) and not isinstance(b, FP8):
+        raise InputError(f"a is FP8, so b must be FP8 too, not {type(b).__name__}")
+    if isinstance(b, Quantised) and not takes_quantised:
+        raise InputError(
+            f"b is {type(b).__name__}, which grouped_gemm takes only as [G,K,N] beside an a of [M,K]"
+        )
+    check_rows_for("b", b, "a", a.dtype)
 
 
 def _check_groups(problem: Problem) -> int:
@@ -69,8 +87,11 @@ def check_apart(problem: Problem) -> None:
     if (out := problem.out) is None:
         return
     offs, bias, source, alpha, beta = problem.offs, problem.bias, problem.source, problem.alpha, problem.beta
-    check_pair_apart("out", out, "a", problem.a)
-    check_pair_apart("out", out, "b", problem.b)
+    for name, operand in ("a", problem.a), ("b", problem.b):
+        if isinstance(operand, Quantised):
+            check_pair_apart("out", out, f"{name}.scales", operand.scales)
+            operand = operand.values
+        check_pair_apart("out", out, name, operand)
     if offs is not None:
         check_pair_apart("out", out, "offs", offs)
     if bias is not None:
@@ -109,12 +130,13 @@ def _is_same_view(source: Tensor, out: Tensor) -> bool:
 
 def common_fields(problems: Sequence[Problem]) -> dict[str, Any]:
     """The shape fields other than sizes. A lone row or column has no say in the layout."""
-    a = next((problem.a for problem in problems if min(problem.a.shape[-2:]) > 1), problems[0].a)
-    b = next((problem.b for problem in problems if min(problem.b.shape[-2:]) > 1), problems[0].b)
     first = problems[0]
+    a = next((problem.a for problem in problems if min(problem.a.shape[-2:]) > 1), first.a)
+    b = next((problem.b for problem in problems if min(problem.b.shape[-2:]) > 1), first.b)
     return {
-        "dtype": first.a.dtype,
-        "layout": "".join("t" if x.stride(-2) < x.stride(-1) else "n" for x in (a, b)),
+        "dtype": first.dtype,
+        **format_fields(format=first.b_format, a_format=format_of(first.a)),
+        "layout": "".join("t" if is_transposed(x) else "n" for x in (a, b)),
         "tf32": first.uses_tf32,
         "activation": activation_name(first.activation),
         "bias": first.bias is not None,

@@ -9,12 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from tiletune.kernels.common.operators import decode_config, encode_config, kernel_operator
+from tiletune.kernels.formats.arguments import joined
 from tiletune.kernels.gemm.launch import cache
 from tiletune.kernels.gemm.problem import Problem
 
 
 def plain_arguments(problem: Problem, config: Mapping[str, Any] | None) -> tuple[Any, ...]:
-    """An operator's last six."""
+    """An operator's six from `alpha_tensor` on."""
     tensors = [f if isinstance(f, Tensor) else None for f in (problem.alpha, problem.beta)]
     numbers = [0.0 if isinstance(f, Tensor) else float(f) for f in (problem.alpha, problem.beta)]
     return *tensors, *numbers, problem.activation, encode_config(config)
@@ -35,8 +36,13 @@ def gemm(
     beta: float,
     activation: str | None,
     config: str | None,
+    a_scales: Tensor | None = None,
+    a_form: str | None = None,
+    b_scales: Tensor | None = None,
+    b_form: str | None = None,
 ) -> None:
     """An operator's arguments may not alias, hence `source_is_out`."""
+    a, b = joined(a, a_scales, a_form), joined(b, b_scales, b_form)
     factors = alpha if alpha_tensor is None else alpha_tensor, beta if beta_tensor is None else beta_tensor
     problem = Problem(
         a, b, offs, bias, out if source_is_out else source, *factors, activation, out.dtype, out

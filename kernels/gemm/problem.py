@@ -1,11 +1,13 @@
 """What a GEMM call asks for, as one value."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tiletune.kernels.epilogue.arguments import Factor, output_dtype
+from tiletune.kernels.formats.fields import Format
+from tiletune.kernels.formats.operand import Quantised, format_of, stored
 
 
 class Gate(NamedTuple):
@@ -24,8 +26,8 @@ class Problem(NamedTuple):
     epilogue only its bias. A `chained` launch starts while the one before is ending. Those two need tiles.
     """
 
-    a: Tensor
-    b: Tensor
+    a: Any  # a tensor, or FP8
+    b: Any  # a tensor, FP8 or MXFP4
     offs: Tensor | None = None
     bias: Tensor | None = None
     source: Tensor | None = None
@@ -63,9 +65,24 @@ class Problem(NamedTuple):
         return self.weights.shape[0] if self.offs is None else self.offs.shape[0]
 
     @property
-    def weights(self) -> Tensor:
+    def weights(self) -> Any:
         """B, as [1,K,N] for a dense GEMM."""
         return self.b[None] if self.offs is None and self.b.ndim == 2 else self.b
+
+    @property
+    def is_quantised(self) -> bool:
+        """A is only where B is."""
+        return isinstance(self.b, Quantised)
+
+    @property
+    def b_format(self) -> Format:
+        """With its blocks over [N,K], as weights are stored."""
+        return format_of(self.b).transposed()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """A's, and bf16 for FP8."""
+        return torch.bfloat16 if isinstance(self.a, Quantised) else self.a.dtype
 
     @property
     def is_grouped(self) -> bool:
@@ -92,7 +109,7 @@ class Problem(NamedTuple):
 
     @property
     def result_dtype(self) -> torch.dtype:
-        return output_dtype(self.out_dtype, self.out, self.a.dtype)
+        return output_dtype(self.out_dtype, self.out, self.dtype)
 
     @property
     def uses_tf32(self) -> bool:
@@ -106,4 +123,6 @@ class Problem(NamedTuple):
 
     def output(self) -> Tensor:
         """`out`, or else a new tensor."""
-        return self.a.new_empty(self.result_shape, dtype=self.result_dtype) if self.out is None else self.out
+        if self.out is not None:
+            return self.out
+        return stored(self.a).new_empty(self.result_shape, dtype=self.result_dtype)

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 from tiletune.autotune.values.dtypes import itemsize
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.mappings import Shape
+from tiletune.kernels.formats.fields import parse_format
 
 
 class Knobs(NamedTuple):
@@ -48,6 +49,7 @@ class Schedule(NamedTuple):
     tiles: tuple[tuple[int, int], ...] = ()  # where it does not take every pair of `block_m` and `block_n`
     needs_16_bits: bool = False
     needs_few_rows: bool = False
+    formats: tuple[str, ...] = ("plain",)  # of B
 
 
 _USUAL = {
@@ -65,9 +67,10 @@ _IN_WAVES = Schedule(
     tiles=((128, 64), (128, 128), (128, 256), (256, 64), (256, 128)),
     needs_16_bits=True,
 )
+_EVERY_FORMAT = ("plain", "fp8", "mxfp4")
 SCHEDULES = {
-    "tiled": Schedule("portable", splits="every tile"),
-    "persistent": Schedule("portable", splits="the last wave"),
+    "tiled": Schedule("portable", splits="every tile", formats=_EVERY_FORMAT),
+    "persistent": Schedule("portable", splits="the last wave", formats=_EVERY_FORMAT),
     "specialised": _IN_WAVES._replace(splits="nothing"),
     "dealt": _IN_WAVES,
     "lockstep": _IN_WAVES,
@@ -102,6 +105,8 @@ def objection(knobs: Mapping[str, Any], shape: Shape | None = None) -> str | Non
         (knobs.get("block_m", m), knobs.get("block_n", n)) == (m, n) for m, n in schedule.tiles
     ):
         return f"schedule {name} needs one of the tiles {', '.join(f'{m}×{n}' for m, n in schedule.tiles)}"
+    if shape is not None and (kind := parse_format(shape.get("format")).kind) not in schedule.formats:
+        return f"schedule {name} does not take {kind} weights"
     if shape is not None and schedule.needs_16_bits and itemsize(shape["dtype"]) != 2:
         return f"schedule {name} needs 16-bit operands"
     if shape is not None and schedule.needs_few_rows:

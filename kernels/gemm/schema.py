@@ -8,6 +8,7 @@ from tiletune.autotune.values.fields import MAX_LIST, Field
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.schema import Schema
 from tiletune.kernels.epilogue.fields import ACTIVATION, DTYPE, OUT_DTYPE, SOURCE, with_out_dtype
+from tiletune.kernels.formats.fields import A_FORMAT, FORMAT, PLAIN, check_mxfp4, format_fields, formats_in
 from tiletune.kernels.gemm.schedules import SCHEDULES, STACK_SCHEDULES, is_legal, stack_objection
 
 MAX_SIDE = 2**31 - 2**16  # rows and columns are counted in 32 bits, with room for a last tile
@@ -64,7 +65,14 @@ def _canonical(
 
 
 def _complete_dense(values: dict[str, Any]) -> dict[str, Any]:
-    return _canonical(values, [values["m"]], [values["n"]], [values["k"]])
+    whole = _canonical(values, [values["m"]], [values["n"]], [values["k"]])
+    rows, weights = formats_in({f.name: whole.pop(f.name, None) for f in (A_FORMAT, FORMAT)})
+    if rows != PLAIN and (rows.kind, weights.kind, values["dtype"]) != ("fp8", "fp8", "bf16"):
+        raise InputError("a_format must be FP8, with a format that is FP8 too and dtype=bf16")
+    if weights.kind == "mxfp4":  # its blocks run along K in layout t, and along N in layout n
+        whole["layout"], side = whole["layout"][0] + values["layout"][1], "kn"[values["layout"][1] == "n"]
+        check_mxfp4(values["dtype"], side, values[side])
+    return whole | format_fields(format=weights, a_format=rows)
 
 
 def _with_sum(values: dict[str, Any], kernel: str, side: str) -> dict[str, Any]:
@@ -106,6 +114,8 @@ GROUPED = Schema(
         _side("n"),
         _side("k"),
         *_COMMON,
+        FORMAT,
+        A_FORMAT,
     ),
     SPACE,
     nearest=("groups", "m", "n", "k"),
@@ -115,7 +125,7 @@ GROUPED = Schema(
 )
 DENSE = Schema(
     "gemm",
-    (_side("m"), _side("n"), _side("k"), *_COMMON),
+    (_side("m"), _side("n"), _side("k"), *_COMMON, FORMAT, A_FORMAT),
     SPACE,
     nearest=("m", "n", "k"),
     target="tiletune.kernels.gemm.tunable:GEMM",

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from tiletune.kernels.divmod.api import fast_divmod as fast_divmod
     from tiletune.kernels.epilogue.api import linear_combination as linear_combination
     from tiletune.kernels.experts.api import experts as experts
+    from tiletune.kernels.formats.fp8 import FP8 as FP8
+    from tiletune.kernels.formats.mxfp4 import MXFP4 as MXFP4
     from tiletune.kernels.gemm.api import gemm as gemm
     from tiletune.kernels.gemm.api import grouped_gemm as grouped_gemm
     from tiletune.kernels.gemm.api import grouped_gemm_list as grouped_gemm_list
@@ -29,8 +31,10 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Client": "client",
+    "FP8": "kernels.formats.fp8",
     "InputError": "autotune.values.errors",
     "Keywords": "autotune.declare.tunable",
+    "MXFP4": "kernels.formats.mxfp4",
     "Prepared": "autotune.declare.baselines",
     "TiletuneError": "autotune.values.errors",
     "experts": "kernels.experts.api",

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from tiletune.kernels.common.numerics import INTERPRETING, widen
 from tiletune.kernels.gemm.device.loads import load_a, load_b
+from tiletune.kernels.gemm.device.quantised import multiply_quantised
 from tiletune.kernels.gemm.device.schedule import share_of
 from tiletune.kernels.gemm.device.slices import finish_slice
 from tiletune.kernels.gemm.device.store import finish
@@ -28,11 +29,14 @@ def multiply(product: Product, tile: Tile, steps: Steps, V: Variant) -> tl.tenso
     if V.gathers:
         rows = tl.load(product.a.row_index + rows, mask=rows < tile.end, other=-1)
     acc = tl.zeros((V.block_n, V.block_m) if V.swap else (V.block_m, V.block_n), tl.float32)
-    for step in range(steps.first, steps.end):
-        at = step * V.block_k
-        left = load_a(product.a, tile, rows, at, product.k, V)
-        right = load_b(product.b, tile, columns, at, product.n, product.k, V)
-        acc = accumulate(acc, left, right, V)
+    if V.b_format == "plain":
+        for step in range(steps.first, steps.end):
+            at = step * V.block_k
+            left = load_a(product.a, tile, rows, at, product.k, V)
+            right = load_b(product.b, tile, columns, at, product.n, product.k, V)
+            acc = accumulate(acc, left, right, V)
+    else:
+        acc = multiply_quantised(acc, product, tile, rows, steps, V)
     return acc.T if V.swap else acc
 
 

@@ -38,6 +38,11 @@ def weights_of(group: tl.tensor, first: Matrix, group_stride: tl.tensor, V: Vari
 
 
 @triton.jit
+def scales_of(group: tl.tensor, first: Matrix, group_stride: tl.tensor) -> Matrix:
+    return Matrix(first.pointer + group.to(tl.int64) * group_stride, first.row_stride, first.column_stride)
+
+
+@triton.jit
 def block_of(of: Matrix, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Pointers. Offsets are 64 bits wide, for tensors of more than 2³¹ elements."""
     starts = of.pointer + rows.to(tl.int64)[:, None] * of.row_stride

@@ -1,7 +1,8 @@
 """The portable kernel for grouped and dense GEMMs.
 
 out[rows of g] = epilogue(a[rows of g] @ b[g]). A dense GEMM is one group, and has no `offs`. An operand
-is read through its TMA descriptor where it has one. `row_index` gathers the rows of A.
+is read through its TMA descriptor where it has one. `row_index` gathers the rows of A. A plain
+operand has no scales.
 `partials` and `counters` are scratch for split-K.
 `row_tiles` is the most that any offsets can make; the grid covers that, or is persistent.
 The first `idle` programs of a tiled grid get no tile. A persistent grid splits only the tiles of its last,
@@ -13,7 +14,7 @@ import triton.language as tl
 
 from tiletune.kernels.common.chaining import let_next_start, wait_for_previous
 from tiletune.kernels.gemm.device.loop import compute_tile
-from tiletune.kernels.gemm.device.matrices import matrix, weights_of
+from tiletune.kernels.gemm.device.matrices import matrix, scales_of, weights_of
 from tiletune.kernels.gemm.device.prefetch import Prefetch, prefetch_descriptor, prefetch_start
 from tiletune.kernels.gemm.device.schedule import (
     count_row_tiles,
@@ -49,6 +50,8 @@ def grouped_kernel(
     beta: tl.tensor,
     offs: tl.tensor,
     row_index: tl.tensor,
+    a_scales: tl.tensor,
+    b_scales: tl.tensor,
     partials: tl.tensor,
     counters: tl.tensor,
     m: tl.tensor,
@@ -74,6 +77,11 @@ def grouped_kernel(
     offs_0: tl.tensor,
     alpha_0: tl.tensor,
     beta_0: tl.tensor,
+    a_scales_0: tl.tensor,
+    a_scales_1: tl.tensor,
+    b_scales_0: tl.tensor,
+    b_scales_1: tl.tensor,
+    b_scales_2: tl.tensor,
     V: Variant,
     PREFETCH: Prefetch,
 ) -> None:
@@ -101,7 +109,10 @@ def grouped_kernel(
         row_tiles, offsets_fall = count_row_tiles(table)
         last = tl.where(offsets_fall, -1, last)
     column_tiles = tl.cdiv(n, V.block_n // V.per_output)
-    left, weights = Operand(matrix(a, a_0, a_1, V.a_unit, V.a_align), a_tma, row_index), Matrix(b, b_1, b_2)
+    row_scales = None if a_scales is None else Matrix(a_scales, a_scales_0, a_scales_1)
+    left = Operand(matrix(a, a_0, a_1, V.a_unit, V.a_align), a_tma, row_index, row_scales)
+    weights = Matrix(b, b_1, b_2)
+    scales = None if b_scales is None else Matrix(b_scales, b_scales_1, b_scales_2)
 
     # Whole waves of whole tiles come first, where the kernel is persistent. Only what is left is split.
     done, parts = 0, split_k if V.pieces > 0 else 1
@@ -112,14 +123,16 @@ def grouped_kernel(
         # Flattened, the next tile's loads overlap this one's epilogue.
         for number in tl.range(tl.program_id(0), done, tl.num_programs(0), flatten=True):
             whole = locate(number, table, m, column_tiles, band, V)
-            own = Operand(weights_of(whole.group, weights, b_0, V), b_tma)
+            own_scales = None if scales is None else scales_of(whole.group, scales, b_scales_0)
+            own = Operand(weights_of(whole.group, weights, b_0, V), b_tma, None, own_scales)
             compute_tile(Product(left, own, n, k), output, whole, None, V)
     if V.pieces > 0 or V.schedule == "tiled":
         beyond, part = divide(tl.program_id(0) - idle, parts)
         down, _ = divide(done + beyond, column_tiles)
         if (tl.program_id(0) >= idle) & (down < row_tiles):
             tile = locate(done + beyond, table, m, column_tiles, band, V)
-            right = Operand(weights_of(tile.group, weights, b_0, V), b_tma)
+            right_scales = None if scales is None else scales_of(tile.group, scales, b_scales_0)
+            right = Operand(weights_of(tile.group, weights, b_0, V), b_tma, None, right_scales)
             split = Slice(Scratch(partials, counters), beyond, part, parts) if V.pieces > 0 else None
             compute_tile(Product(left, right, n, k), output, tile, split, V)
 

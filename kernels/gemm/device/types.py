@@ -5,7 +5,7 @@ Triton ignores `do_not_specialize` inside a tuple. So a kernel takes its sizes a
 called `values` or `type`, which Triton's own tuple has.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
@@ -14,6 +14,7 @@ UNSPECIALISED = (
     *("m", "n", "k", "groups", "row_tiles", "band", "split_k", "idle", "prefetched_k"),
     *("offs_0", "alpha_0", "beta_0"),
     *("a_0", "a_1", "b_0", "b_1", "b_2", "out_0", "out_1", "source_0", "source_1", "bias_0", "bias_1"),
+    *("a_scales_0", "a_scales_1", "b_scales_0", "b_scales_1", "b_scales_2"),
 )
 
 
@@ -48,6 +49,14 @@ class Variant(NamedTuple):
     in_pairs: bool = False
     gate_alpha: float = 0.0
     gate_limit: float = 0.0
+    a_format: str = "plain"
+    b_format: str = "plain"
+    a_scale_m: int = 0  # how many rows of an FP8 A share a scale; 0 for all
+    a_scale_k: int = 0
+    b_scale_n: int = 0
+    b_scale_k: int = 0
+    scaling: str = ""  # what the scales multiply: "elements", "steps" or the "total"
+    precision: str = ""  # of a product of elements that were scaled to f32
 
 
 class Matrix(NamedTuple):
@@ -62,6 +71,7 @@ class Operand(NamedTuple):
     matrix: Matrix
     tma: tl.tensor_descriptor
     row_index: tl.tensor = None  # where A is gathered: its row for each of the output's
+    scales: Any = None  # a Matrix, where it is quantised
 
 
 class Product(NamedTuple):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tiletune.autotune.lookup.memo import Memo
 from tiletune.kernels.common.checks import has_memory, tangents_are_on
+from tiletune.kernels.formats.operand import Quantised
 from tiletune.kernels.gemm.arguments import check_list_apart
 from tiletune.kernels.gemm.launch.launcher import Launcher
 from tiletune.kernels.gemm.problem import Problem
@@ -27,7 +28,7 @@ def facts_of(x: Any) -> Any:
         # No offset into a freed storage reaches a terabyte, and nearly every real address does.
         alignment = address & 15 if address >> 40 or has_memory(x) else None
         return x.shape, x.stride(), x.dtype, x.get_device(), alignment, x.requires_grad, x.is_neg()
-    return type(x)
+    return (type(x), x.form, facts_of(x.values), facts_of(x.scales)) if isinstance(x, Quantised) else type(x)
 
 
 def _key(problem: Problem, grouped: bool, config: Mapping[str, Any] | None) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tiletune.autotune.declare.runtime import describe
 from tiletune.autotune.values.records import Device
+from tiletune.kernels.formats.operand import stored
 from tiletune.kernels.gemm.launch.strides import rows_are_aligned, unit_dimension
 from tiletune.kernels.gemm.problem import Gate, Problem
 
@@ -33,11 +34,11 @@ def describable(problem: Problem) -> tuple[bool, bool]:
     """
     if not has_tma(describe(problem.a.device)):
         return False, False
-    a, b = problem.a, problem.weights
+    a, b = stored(problem.a), stored(problem.weights)
     a_unit, b_unit = unit_dimension([a], 1), unit_dimension([b], 0)
     a_fits = problem.rows is None and can_describe(a, a_unit) and (a_unit == 1 or problem.offs is None)
     in_two_runs = problem.gate is not None and not problem.gate.interleaved and b_unit == 1
-    return a_fits, can_describe(b, b_unit) and not in_two_runs
+    return a_fits, can_describe(b, b_unit) and not in_two_runs and problem.b_format.kind != "mxfp4"
 
 
 @dataclass(frozen=True)

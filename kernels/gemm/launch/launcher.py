@@ -30,7 +30,7 @@ def make_plan(problem: Problem, knobs: Knobs) -> Plan:
         return stacked.plan(problem, knobs)
     kernel = SCHEDULES[knobs.schedule].kernel
     supports, plan = _KERNELS[kernel]
-    if supports(problem, knobs):
+    if problem.b_format.kind in SCHEDULES[knobs.schedule].formats and supports(problem, knobs):
         return plan(problem, knobs)
     # Tiled needs no more shared memory than the winner did, but would split all tiles, not a last wave.
     warps = 8 if kernel == "specialised" else knobs.num_warps

@@ -14,6 +14,8 @@ from torch import Tensor
 from tiletune.autotune.values.errors import InputError
 from tiletune.kernels.common.launching import FP_FUSION
 from tiletune.kernels.common.relaunch import Changing, TensorMaps, descriptor_layouts, relauncher
+from tiletune.kernels.formats.operand import stored
+from tiletune.kernels.formats.rows import for_kernel
 from tiletune.kernels.gemm.launch.descriptors import Blocks
 from tiletune.kernels.gemm.problem import Problem
 
@@ -38,10 +40,23 @@ class Pointer(Late):
     field: str
 
     def read(self, problem: Problem) -> Tensor:
-        return getattr(problem, self.field)
+        return for_kernel(stored(getattr(problem, self.field)))
 
     def for_relaunch(self, problem: Problem, layouts: Iterator[dict[str, Any]]) -> list[Any]:
         return [Changing(_source(self.field))]
+
+
+@dataclass(frozen=True)
+class Scales(Late):
+    """Those of a quantised operand."""
+
+    field: str
+
+    def read(self, problem: Problem) -> Tensor:
+        return getattr(problem, self.field).scales
+
+    def for_relaunch(self, problem: Problem, layouts: Iterator[dict[str, Any]]) -> list[Any]:
+        return [Changing(_source(self.field), lambda operand: operand.scales.data_ptr())]
 
 
 @dataclass(frozen=True)
@@ -61,7 +76,8 @@ class Descriptor(Late):
     blocks: Blocks
 
     def read(self, problem: Problem) -> Any:
-        return self.blocks.describe(problem.weights if self.field == "b" else getattr(problem, self.field))
+        operand = problem.weights if self.field == "b" else getattr(problem, self.field)
+        return self.blocks.describe(for_kernel(stored(operand)))
 
     def for_relaunch(self, problem: Problem, layouts: Iterator[dict[str, Any]]) -> list[Any]:
         maps = TensorMaps(self.read(problem), next(layouts))

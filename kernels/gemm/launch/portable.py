@@ -8,7 +8,7 @@ from tiletune.kernels.common.chaining import chain_options
 from tiletune.kernels.common.launching import multiprocessors, triton_is_tested
 from tiletune.kernels.gemm.device.portable import grouped_kernel
 from tiletune.kernels.gemm.device.prefetch import LINE_BYTES, Prefetch
-from tiletune.kernels.gemm.launch import variants
+from tiletune.kernels.gemm.launch import scaling, variants
 from tiletune.kernels.gemm.launch.descriptors import Blocks, describable, has_tma
 from tiletune.kernels.gemm.launch.plan import Descriptor, Plan
 from tiletune.kernels.gemm.problem import Problem
@@ -26,6 +26,7 @@ def supports(problem: Problem, knobs: Knobs) -> bool:
 
 
 def plan(problem: Problem, knobs: Knobs) -> Plan:
+    knobs = scaling.fitted(knobs, problem) if problem.is_quantised else knobs
     variant, counts = variants.variant_of(problem, knobs), variants.count_tiles(problem, knobs)
     a_fits, b_fits = describable(problem) if knobs.tma else (False, False)
     if knobs.swap and problem.gate is not None and not variant.in_pairs:
@@ -36,6 +37,7 @@ def plan(problem: Problem, knobs: Knobs) -> Plan:
     arguments = {
         **variants.problem_arguments(problem),
         **variants.operand_arguments(problem),
+        **scaling.scale_arguments(problem),
         **variants.scratch_arguments(knobs, programs, min(counts.tiles, programs) if variant.pieces else 0),
         "a_tma": Descriptor("a", Blocks(knobs.block_m, knobs.block_k, variant.a_unit)) if a_fits else None,
         "b_tma": Descriptor("b", Blocks(knobs.block_k, knobs.block_n, variant.b_unit, gate=problem.gate))
@@ -55,6 +57,8 @@ def plan(problem: Problem, knobs: Knobs) -> Plan:
 
 def _prefetched_k(problem: Problem) -> int:
     """How far along K the operands are fetched during the wait for the offsets."""
+    if problem.is_quantised:
+        return 0
     device, size = describe(problem.a.device), problem.a.itemsize
     dense = all(t.is_contiguous() or t.mT.is_contiguous() for t in (problem.a, problem.b))
     # With fewer rows than groups, most of B goes unused. Short rows would ask for one line repeatedly.

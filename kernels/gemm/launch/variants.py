@@ -10,9 +10,12 @@ from torch import Tensor
 
 from tiletune.kernels.common.launching import multiprocessors
 from tiletune.kernels.epilogue.arguments import Factor, activation_name
+from tiletune.kernels.formats.mxfp4 import MXFP4
+from tiletune.kernels.formats.operand import Operand, stored
 from tiletune.kernels.gemm.device.types import Variant
 from tiletune.kernels.gemm.launch.counters import zeroed_counters
 from tiletune.kernels.gemm.launch.plan import Number, Pointer, Workspace
+from tiletune.kernels.gemm.launch.scaling import with_formats
 from tiletune.kernels.gemm.launch.strides import alignment, unit_dimension
 from tiletune.kernels.gemm.problem import Gate, Problem
 from tiletune.kernels.gemm.schedules import Knobs
@@ -20,7 +23,7 @@ from tiletune.kernels.gemm.schedules import Knobs
 
 def make_variant(problems: Sequence[Problem], knobs: Knobs, groups: int) -> Variant:
     """Every problem has its `out` by now. `groups` is 0 for a dense GEMM."""
-    first, a, b = problems[0], [problem.a for problem in problems], [problem.b for problem in problems]
+    first, a, b = problems[0], [stored(p.a) for p in problems], [_in_memory(p.b) for p in problems]
     results = [t for p in problems for t in (p.out, p.read_source, p.bias) if t is not None]
     a_unit, b_unit = unit_dimension(a, 1), unit_dimension(b, 0)
     out_unit = 1 if unit_dimension(results, 1) == 1 else -1
@@ -51,7 +54,14 @@ def make_variant(problems: Sequence[Problem], knobs: Knobs, groups: int) -> Vari
         chained=first.chained,
         gathers=first.rows is not None,
     )
-    return variant if first.gate is None else _with_gate(variant, first.b, first.gate)
+    if first.gate is not None:
+        variant = _with_gate(variant, b[0], first.gate)
+    return with_formats(variant, first) if first.is_quantised else variant
+
+
+def _in_memory(b: Operand) -> Tensor:
+    """B's stored values, over [K,N]. Those of MXFP4 are bytes."""
+    return b.values.mT if isinstance(b, MXFP4) and b.is_transposed else stored(b)
 
 
 def _with_gate(variant: Variant, b: Tensor, gate: Gate) -> Variant:
@@ -112,7 +122,7 @@ def _factor(name: str, factor: Factor) -> dict[str, Any]:
 
 def operand_arguments(problem: Problem) -> dict[str, Any]:
     """For a kernel that can read A and B through pointers."""
-    return _strided("a", problem.a) | _strided("b", problem.weights)
+    return _strided("a", stored(problem.a)) | _strided("b", _in_memory(problem.weights))
 
 
 def problem_arguments(problem: Problem) -> dict[str, Any]:

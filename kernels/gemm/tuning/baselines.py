@@ -2,13 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from tiletune.autotune.declare.baselines import Prepared
 from tiletune.kernels.epilogue.reference import TORCH_ACTIVATIONS
+from tiletune.kernels.formats.operand import Quantised, widened
 from tiletune.kernels.gemm.arguments import split_list
 from tiletune.kernels.gemm.problem import Problem
 
@@ -146,9 +147,29 @@ RAGGED_K = {
     "grouped_mm": _stacked(lambda a, b, offs: functools.partial(torch.nn.functional.grouped_mm, offs=offs)),
 }
 BATCHED = {"torch.bmm": _stacked(lambda a, b, offs: torch.bmm)}
-GROUPED = {"torch.mm loop": Prepared(_loop), "grouped_mm": Prepared(_grouped_mm)}
-DENSE = {
-    "torch.mm": Prepared(lambda a, b, **options: _dense([Problem(a, b, **options)])),
-    "cuBLASLt fused": Prepared(_fused),
-}
+
+
+def _by_format(ways: Mapping[str, Callable[..., Timed]]) -> dict[str, Prepared]:
+    """torch has no product for most formats, so it multiplies what they stand for, widened beforehand."""
+
+    def plain(prepare: Callable[..., Timed], a: Any, b: Any, *offs: Tensor, **options: Any) -> Timed:
+        return None if isinstance(b, Quantised) else prepare(a, b, *offs, **options)
+
+    def wide(prepare: Callable[..., Timed], a: Any, b: Any, *offs: Tensor, **options: Any) -> Timed:
+        if not isinstance(b, Quantised):
+            return None
+        dtype = Problem(a, b).dtype
+        return prepare(widened(a, dtype), b.dequantize(dtype), *offs, **options)
+
+    return {
+        name + suffix: Prepared(functools.partial(how, prepare))
+        for suffix, how in (("", plain), (", dequantised", wide))
+        for name, prepare in ways.items()
+    }
+
+
+GROUPED = _by_format({"torch.mm loop": _loop, "grouped_mm": _grouped_mm})
+DENSE = _by_format(
+    {"torch.mm": lambda a, b, **options: _dense([Problem(a, b, **options)]), "cuBLASLt fused": _fused}
+)
 LISTED = {"torch.mm loop": Prepared(lambda a, b, **options: _dense(split_list(a, b, **options)))}

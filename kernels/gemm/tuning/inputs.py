@@ -7,24 +7,25 @@ from typing import Any
 import torch
 
 from tiletune.autotune.declare.tunable import Keywords
+from tiletune.kernels.formats.fields import PLAIN, Format, formats_in
+from tiletune.kernels.formats.inputs import random_operand
 from tiletune.kernels.gemm.tuning.routing import deal_rows
 
 ALPHA, BETA = 0.75, 0.5
 _CHOICES = 8  # of experts, for each token
 
 
-def _matrix(size: tuple[int, ...], letter: str, scale: float, **like: Any) -> torch.Tensor:
-    stored = size if letter == "n" else (*size[:-2], size[-1], size[-2])
-    values = torch.empty(stored, **like).normal_(std=scale)
-    return values if letter == "n" else values.mT
+def _matrix(size: tuple[int, ...], letter: str, scale: float, of: Format = PLAIN, **like: Any) -> Any:
+    return random_operand(size, of, letter == "t", scale, **like)
 
 
 def _problem(
     device: torch.device, lead: tuple[int, ...], m: int, n: int, k: int, shape: dict[str, Any]
 ) -> Any:
     like = {"device": device, "dtype": shape["dtype"]}
-    a = _matrix((m, k), shape["layout"][0], 1.0, **like)
-    b = _matrix((*lead, k, n), shape["layout"][1], max(k, 1) ** -0.5, **like)
+    rows, weights = formats_in(shape)
+    a = _matrix((m, k), shape["layout"][0], 1.0, rows, **like)
+    b = _matrix((*lead, k, n), shape["layout"][1], max(k, 1) ** -0.5, weights.transposed(), **like)
     bias = torch.randn((*lead, n), **like) if shape["bias"] else None
     source = torch.randn(m, n, device=device, dtype=shape["out_dtype"]) if shape["source"] else None
     return a, b, bias, source

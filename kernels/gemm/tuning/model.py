@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tiletune.autotune.values.dtypes import itemsize
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device
+from tiletune.kernels.formats.fields import formats_in
 from tiletune.kernels.gemm.schedules import SCHEDULES, SPECIALISED, is_legal
 from tiletune.kernels.gemm.schema import LIST_SPACE, SPACE
 from tiletune.kernels.gemm.tuning.routing import deal_rows
@@ -59,8 +60,9 @@ def sizes_of(shape: Shape) -> list[tuple[int, int, int]]:
 
 def bytes_of(shape: Shape, sizes: list[tuple[int, int, int]]) -> int:
     """The least traffic: each operand read once, and the output written once."""
-    size, out_size = itemsize(shape["dtype"]), itemsize(shape["out_dtype"]) * (1 + shape["source"])
-    return sum((m + n) * k * size + m * n * out_size for m, n, k in sizes)
+    (a, b), dtype = formats_in(shape), shape["dtype"]
+    out_size = itemsize(shape["out_dtype"]) * (1 + shape["source"])
+    return sum(a.bytes_of(m, k, dtype) + b.bytes_of(n, k, dtype) + m * n * out_size for m, n, k in sizes)
 
 
 class Work:
@@ -71,12 +73,18 @@ class Work:
         self.sizes = sizes_of(shape) or [(1, 1, 1)]
         self.largest = [max(sides) for sides in zip(*self.sizes, strict=True)]
         self.size = itemsize(shape["dtype"])
+        self.a_format, self.b_format = formats_in(shape)
+        self.a_size = 1 if self.a_format.kind == "fp8" else self.size
+        self.b_size = {"plain": self.size, "fp8": 1, "mxfp4": 0.5}[self.b_format.kind]
         self.bytes = bytes_of(shape, self.sizes)
         self.macs = _MACS if self.size == 2 else _MACS / (2 if shape["tf32"] else 16)
+        self.macs *= 2 if self.a_size == 1 else 1
         self.multiprocessors = device.multiprocessors or 1
         self.shared_bytes = _SHARED_BYTES.get(device.arch, _LEAST_SHARED_BYTES)
         _, n, k = self.largest
-        self.aligned = all(side * self.size % 16 == 0 for side in (k, n if shape["layout"][1] == "n" else 0))
+        self.aligned = (
+            k * self.a_size % 16 == 0 and (n if shape["layout"][1] == "n" else k) * self.b_size % 16 == 0
+        )
         self.has_tma = self.aligned and not self.listed and device.arch in ("sm_90", "sm_100")
         plain = is_legal({"schedule": "specialised"}, shape) and shape["layout"][0] == "n" and n % 8 == 0
         self.specialises = self.has_tma and plain and device.arch == "sm_90"
@@ -94,13 +102,17 @@ class Work:
         return self._counted[block_m, block_n]
 
     def stage_bytes(self, t: Tiling) -> int:
-        return (t.block_m + t.block_n) * t.block_k * self.size
+        return int((t.block_m * self.a_size + t.block_n * self.b_size) * t.block_k)
 
     def fits(self, t: Tiling, programs: int = 1) -> bool:
         if t.schedule == "rowwise":
             return self.goes_rowwise
         beside = 1024 if t.schedule == "tiled" else _STAGING_BYTES
         allowed = self.specialises or t.schedule not in SPECIALISED
+        if self.b_format.kind != "plain":
+            # Widened operands pass through shared memory again, and a step's own sums take registers.
+            beside += (t.block_m + t.block_n) * max(4 * t.block_k, 256)
+            allowed &= t.block_m * t.block_n <= 2048 * t.num_warps
         return allowed and programs * (t.num_stages * self.stage_bytes(t) + beside) <= self.shared_bytes
 
     def splits(self, t: Tiling) -> list[int]:

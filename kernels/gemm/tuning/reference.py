@@ -11,13 +11,14 @@ from tiletune.autotune.declare.runtime import torch_dtype
 from tiletune.autotune.values.mappings import Shape
 from tiletune.kernels.epilogue.arguments import Factor
 from tiletune.kernels.epilogue.reference import epilogue_reference
+from tiletune.kernels.formats.operand import Operand, Quantised, widened
 
 Tensor = torch.Tensor
 
 
 def gemm(
-    a: Tensor,
-    b: Tensor,
+    a: Operand,
+    b: Operand,
     *,
     bias: Tensor | None = None,
     source: Tensor | None = None,
@@ -27,9 +28,15 @@ def gemm(
     out_dtype: torch.dtype | None = None,
     tf32: bool | None = None,
 ) -> Tensor:
+    a, dtype = _plain(a)
     wide = torch.promote_types(a.dtype, torch.float32)
-    result = epilogue_reference(a.to(wide) @ b.to(wide), alpha, beta, source, bias, activation)
-    return result.to(out_dtype or a.dtype)
+    result = epilogue_reference(a.to(wide) @ widened(b, wide), alpha, beta, source, bias, activation)
+    return result.to(out_dtype or dtype)
+
+
+def _plain(a: Operand) -> tuple[Tensor, torch.dtype]:
+    """A with any scales applied, in their precision, and the result's usual dtype."""
+    return (a.dequantize(a.scales.dtype), torch.bfloat16) if isinstance(a, Quantised) else (a, a.dtype)
 
 
 def _of_group(options: dict[str, Any], group: int, rows: int | slice) -> dict[str, Any]:
@@ -42,8 +49,10 @@ def _of_group(options: dict[str, Any], group: int, rows: int | slice) -> dict[st
     return chosen
 
 
-def grouped_gemm(a: Tensor, b: Tensor, offs: Tensor, **options: Any) -> Tensor:
-    out = a.new_zeros(a.shape[0], b.shape[2], dtype=options.get("out_dtype") or a.dtype)
+def grouped_gemm(a: Operand, b: Operand, offs: Tensor, **options: Any) -> Tensor:
+    a, dtype = _plain(a)
+    options["out_dtype"] = options.get("out_dtype") or dtype
+    out = a.new_zeros(a.shape[0], b.shape[2], dtype=options["out_dtype"])
     for group, (start, end) in enumerate(itertools.pairwise([0, *offs.tolist()])):
         if start < end:
             out[start:end] = gemm(a[start:end], b[group], **_of_group(options, group, slice(start, end)))
@@ -78,10 +87,11 @@ def tolerance(shape: Shape) -> float:
     """Relative to an element's scale: the one rounding of the output, and the error of a sum in f32.
 
     That error walks like the root of K, and drifts with K, since tensor cores truncate after each 16 terms.
-    TF32 also drops 13 bits of each operand.
+    TF32 also drops 13 bits of each operand. The FP8 tensor cores keep about 14 bits of each 128 terms' sum.
     """
     k = max(shape["ks"]) if "ks" in shape else shape["k"]
     summing = torch.finfo(torch.float32).eps * (16 + 4 * math.sqrt(k) + k / 8)
+    summing += 2.0**-9 if "a_format" in shape else 0.0
     return (
         0.51 * torch.finfo(torch_dtype(shape["out_dtype"])).eps + summing + (6e-3 if shape["tf32"] else 0.0)
     )

@@ -103,7 +103,9 @@ def test_it_compiles_as_one_graph_for_any_number_of_tokens(device):
 def test_its_operator_is_sound(device):
     args, _ = layer_of(device, experts=3, tokens=2)
     tiletune.experts(*args)
-    torch.library.opcheck(torch.ops.tiletune.experts, (*args, "silu", False, None, None, 1.702, 7.0, None))
+    torch.library.opcheck(
+        torch.ops.tiletune.experts, (*args, "silu", False, None, None, 1.702, 7.0, True, *[None] * 5)
+    )
 
 
 @pytest.mark.gpu

@@ -37,7 +37,9 @@ def backward_calls():
     tiletune.grouped_gemm(a.T, a, offs, config=STACK_PATHS["tiled"])
     index = torch.empty(len(a), dtype=torch.int32)
     with mock.patch.object(cache, "run", return_value=a):
-        through_gate(a, b, a, a[:, :1], offs, index, index, "gelu", True, 0.0, 0.0, True, True, True)
+        through_gate(
+            a, b, None, None, a, a[:, :1], offs, index, index, "gelu", True, 0.0, 0.0, True, True, True
+        )
 
 
 def large_stack_calls():

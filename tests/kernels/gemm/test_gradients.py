@@ -206,7 +206,7 @@ def test_the_operator_passes_opcheck(device):
         1.0,
         0.0,
         "silu",
-        None,
+        *[None] * 5,
         a.dtype,
     )
     assert set(torch.library.opcheck(differentiable_gemm, arguments).values()) == {"SUCCESS"}

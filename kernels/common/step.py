@@ -1,4 +1,4 @@
-"""One of the layer's own launches, kept so that it can be repeated cheaply."""
+"""A small launch, kept so that it can be repeated cheaply."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
