@@ -74,6 +74,10 @@ class MXFP4(Quantised):
     def is_transposed(self) -> bool:
         return self._transposed
 
+    def unpack(self) -> tuple[Tensor, Tensor]:
+        """`blocks` and `scales` in a checkpoint's layout again, to save them."""
+        return self.values.unflatten(-1, (self.scales.shape[-1], MXFP4_BLOCK // 2)), self.scales
+
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         wide = torch.promote_types(dtype, torch.float32)
         table = torch.tensor([*_MAGNITUDES, *(-m for m in _MAGNITUDES)], dtype=wide, device=self.device)

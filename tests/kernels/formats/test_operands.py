@@ -124,3 +124,10 @@ VALUES, BLOCKS = torch.zeros(2, 200, 256).to(E4M3), torch.zeros(2, 4, 3, 16, dty
 def test_a_bad_operand_is_refused_by_name(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+def test_mxfp4_gives_a_checkpoints_tensors_back_after_a_move(device):
+    blocks = torch.randint(256, (2, 21, 3, 16), dtype=torch.uint8)
+    scales = torch.randint(255, blocks.shape[:-1], dtype=torch.uint8)
+    again = MXFP4(blocks, scales).to(device).unpack()
+    assert torch.equal(again[0].cpu(), blocks) and torch.equal(again[1].cpu(), scales)
