@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tiletune.autotune.exchange.loading import read_export
+from tiletune.autotune.store.connections import stamp_of
 from tiletune.autotune.store.location import MissingStoreError, is_export, locate
-from tiletune.autotune.store.sqlite_file import stamp_of
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.errors import TiletuneError
 from tiletune.autotune.values.schema import Schema

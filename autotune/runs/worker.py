@@ -80,7 +80,8 @@ class QueueWorker:
         try:
             if claim:
                 self._say(f"run {run.id}: {run.kind} {'resumed' if claim.number > 1 else 'started'}")
-                self._say(f"run {run.id}: {self._carry_out(run, claim)}")
+                with self._runs.carrying_out(run):
+                    self._say(f"run {run.id}: {self._carry_out(run, claim)}")
         finally:
             # Ending the pool's processes frees the GPU, and makes the next run import its kernels afresh.
             self._pool.interrupt()

@@ -4,13 +4,15 @@ import errno
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import datetime
 
 import sqlalchemy as sa
 
-from tiletune.autotune.store import postgres
+from tiletune.autotune.store import postgres, tables
+from tiletune.autotune.store.connections import error_name
 from tiletune.autotune.store.location import Location, UnwritableStoreError
-from tiletune.autotune.store.sqlite_file import UNWRITABLE, SqliteFile, error_name
+from tiletune.autotune.store.sqlite_file import UNWRITABLE, SqliteFile
 from tiletune.autotune.values.errors import StoreError
 
 _SQLITE_CAUSES = {
@@ -23,6 +25,7 @@ _SQLITE_CAUSES = {
     "SQLITE_READONLY": "the file or its folder cannot be written to",
 }
 _UNWRITABLE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
+_CREATED_AT = sa.select(tables.runs.c.created_at).where(tables.runs.c.id == sa.bindparam("id"))
 _OLDEST_SQLITE = (3, 35)  # the first with RETURNING
 
 
@@ -38,13 +41,17 @@ def sqlite_too_old() -> str | None:
 
 
 class Database:
-    """`prepare` is called before the first use of a file that has taken the place of the one opened."""
+    """`prepare` is called before the first use of a file that has taken the place of the one opened.
+
+    Nothing is written to a file that lacks one of `runs_under_way`, which says when each was created.
+    """
 
     def __init__(self, location: Location, read_only: bool, wait_s: float) -> None:
         self.location = location
         self.read_only = read_only
         self.wait_s = wait_s
         self.prepare: Callable[[], None] = lambda: None
+        self.runs_under_way: dict[int, datetime] = {}
         self._file = SqliteFile(location.path, read_only, wait_s) if location.path else None
         self.engine = self._file.engine if self._file else postgres.make_engine(location, read_only, wait_s)
         self._prepared = 0
@@ -69,10 +76,20 @@ class Database:
         if self.read_only:
             raise StoreError(f"cannot write to the database {self.location.name}: it was opened read-only")
         with self.explaining("write to"), self._queued(), self.connected(writes=True) as connection:
-            if self.location.path:
+            if self._file:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
-            yield connection
+                self._need_runs(connection)
+            with self._file.guarding_a_write(connection) if self._file else nullcontext():
+                yield connection
             connection.commit()
+
+    def _need_runs(self, connection: sa.Connection) -> None:
+        for run_id, created_at in list(self.runs_under_way.items()):
+            if connection.scalar(_CREATED_AT, {"id": run_id}) != created_at:
+                raise StoreError(
+                    f"the database {self.location.name} was replaced during run {run_id}, which therefore "
+                    "stops. Its trials so far went to the earlier file: run it again for this one"
+                )
 
     def connected(self, writes: bool) -> AbstractContextManager[sa.Connection]:
         """For the few statements that cannot run in a transaction."""

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 
 from tiletune import migrations
 from tiletune.autotune.store import revisions, winners
+from tiletune.autotune.store.connections import error_name
 from tiletune.autotune.store.database import Database, sqlite_too_old
 from tiletune.autotune.store.location import (
     Location,
@@ -21,7 +22,7 @@ from tiletune.autotune.store.location import (
     is_export,
     is_on_network,
 )
-from tiletune.autotune.store.sqlite_file import error_name, is_writable
+from tiletune.autotune.store.sqlite_file import is_writable
 from tiletune.autotune.values.errors import StoreError
 from tiletune.autotune.values.records import now
 

@@ -1,6 +1,7 @@
 """The queue of runs. A run's state is read through its lease: when that runs out, its worker is dead."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import sqlalchemy as sa
@@ -105,6 +106,15 @@ class RunQueue:
             )
             row = connection.execute(take.returning(*t.runs.c["id", "claims", "deaths"])).first()
             return Claim(*row) if row else None
+
+    @contextmanager
+    def carrying_out(self, run: Run) -> Iterator[None]:
+        """Meanwhile, a write fails if the file was replaced by one that lacks the run."""
+        self._database.runs_under_way[run.id] = run.created_at
+        try:
+            yield
+        finally:
+            del self._database.runs_under_way[run.id]
 
     def renew(self, claim: Claim, progress: Progress) -> bool:
         """Says whether to go on: not if the run is being cancelled, or has passed to another worker."""

@@ -1,7 +1,8 @@
 """Connections to a SQLite file that users copy, replace, fill the disk under, and mount read-only.
 
 The write-ahead log and its index go by the file's name, so a file that is moved into place inherits them.
-The log is therefore emptied whenever writing pauses, and no connection is kept for long without use.
+The log is therefore emptied whenever writing pauses, no connection is kept for long without use, and
+`log_ownership` stands guard for the times between.
 """
 
 import os
@@ -9,42 +10,32 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeVar
 
 import sqlalchemy as sa
 
+from tiletune.autotune.store.connections import (
+    LockedConnection,
+    ReplacedError,
+    Stamp,
+    UnlockedConnection,
+    error_name,
+    looks_replaced,
+    stamp_of,
+    wait_until,
+)
 from tiletune.autotune.store.location import is_on_network
+from tiletune.autotune.store.log_ownership import Presence
 
 _TICK_S = 0.1
 _KEPT_S = 0.5
 _LONE_WRITE_S = 1.0
+_LETTING_GO_S = 2.0
 _TRIES_IF_DAMAGED = 4  # on a busy machine, another process may be slow to let go of an overwritten file
 UNWRITABLE = ("SQLITE_CANTOPEN", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY")
-
-
-class Stamp(NamedTuple):
-    inode: int
-    size: int
-    modified_ns: int
-
-
-def stamp_of(path: Path) -> Stamp | None:
-    """None for a file that is missing or empty."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns) if status.st_size else None
-
-
-def error_name(error: BaseException) -> str:
-    return getattr(getattr(error, "orig", error), "sqlite_errorname", "")
-
-
-class _UnlockedConnection(sqlite3.Connection):
-    """It needs no index for the log, and so no room on the disk, but nothing keeps a writer from it."""
+C = TypeVar("C", bound=sqlite3.Connection)
 
 
 class SqliteFile:
@@ -72,14 +63,20 @@ class SqliteFile:
     @contextmanager
     def connected(self, writes: bool) -> Iterator[sa.Connection]:
         with ExitStack() as stack:
-            for tries_left in reversed(range(_TRIES_IF_DAMAGED)):
+            deadline, tries_left = time.monotonic() + self._wait_s, _TRIES_IF_DAMAGED
+            while True:
+                before = stamp_of(self.path)
                 try:
                     connection = stack.enter_context(self._lending(writes))
                     break
                 except sa.exc.DatabaseError:
-                    if not (self._seems_damaged and tries_left):
+                    tries_left -= stamp_of(self.path) == before  # else it is still being copied in
+                    if not (self._seems_damaged and tries_left and time.monotonic() < deadline):
                         raise
             yield connection
+
+    def guarding_a_write(self, connection: sa.Connection) -> AbstractContextManager[None]:
+        return _locked_of(connection).guarding_a_write()
 
     @contextmanager
     def _lending(self, writes: bool) -> Iterator[sa.Connection]:
@@ -89,7 +86,8 @@ class SqliteFile:
                 before = self.stamps()
                 connection = self.engine.connect()
                 connection.info["stamp"] = before[0]
-            is_unlocked = isinstance(connection.connection.dbapi_connection, _UnlockedConnection)
+            stamp = connection.info["stamp"]
+            is_unlocked = isinstance(connection.connection.dbapi_connection, UnlockedConnection)
             if is_unlocked and writes:
                 self._locked().close()  # raises the cause
             yield connection
@@ -101,9 +99,11 @@ class SqliteFile:
                 self._after_writing(connection)
         except BaseException as error:
             # A file that was overwritten in place looks damaged until all have let go of the log's index.
-            self._seems_damaged |= error_name(error).startswith("SQLITE_CORRUPT")
+            self._seems_damaged |= looks_replaced(error)
             if connection:
                 connection.close()
+                if stamp != stamp_of(self.path) and looks_replaced(error):
+                    raise ReplacedError from error
             raise
         finally:
             self._take_back(connection)
@@ -115,7 +115,12 @@ class SqliteFile:
             self._state.wait_for(lambda: not (self._lent and self._is_replaced()), self._wait_s)
             if self._is_replaced():
                 self._let_go(self._wait_s)
-                time.sleep(min(2.5 * _TICK_S, self._wait_s))  # for other processes to do the same
+                if self.path.exists():  # `cp` empties it first
+                    wait_until(lambda: stamp_of(self.path) is not None, min(_LETTING_GO_S, self._wait_s))
+                if self._seems_damaged:  # the log's index is made afresh once no process has it open
+                    time.sleep(min(_TICK_S, self._wait_s))
+                    with closing(Presence(self.path, None)) as others:
+                        wait_until(others.is_alone, min(_LETTING_GO_S, self._wait_s))
                 self._inode, self._seems_damaged = None, False
                 self.replacements += 1
 
@@ -193,16 +198,15 @@ class SqliteFile:
 
     def _empty_log(self, connection: sa.Connection, wait_s: float) -> None:
         """Where a reader or a full disk prevents it, the log keeps the data until the next try."""
-        raw = connection.connection.dbapi_connection
-        assert isinstance(raw, sqlite3.Connection)
+        raw = _locked_of(connection)
         self._has_logged = False
         raw.execute(f"PRAGMA busy_timeout = {round(wait_s * 1000)}")
         try:
-            [(is_blocked, *_)] = raw.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-        except sqlite3.Error:
-            is_blocked = True
+            is_folded = raw.fold_log()
+        except (sqlite3.Error, OSError):
+            is_folded = False
         raw.execute(f"PRAGMA busy_timeout = {round(self._wait_s * 1000)}")
-        if is_blocked:
+        if not is_folded:
             self._has_logged = True
 
     def _connect(self) -> sqlite3.Connection:
@@ -212,14 +216,16 @@ class SqliteFile:
         try:
             return self._locked()
         except sqlite3.Error as error:
-            if has_journal or not error_name(error).startswith(UNWRITABLE) or not stamp_of(self.path):
+            is_unwritable = error_name(error).startswith(UNWRITABLE) and not looks_replaced(error)
+            if has_journal or not is_unwritable or not stamp_of(self.path):
                 raise
             return self._unlocked()
 
     def _locked(self) -> sqlite3.Connection:
-        connection = self._opened(f"mode={self._mode()}", sqlite3.Connection)
+        stamp = stamp_of(self.path)
+        connection = self._opened(f"mode={self._mode()}", LockedConnection)
         try:
-            connection.execute("PRAGMA schema_version")  # makes the log's index now, or fails
+            connection.attach(self.path, stamp, not self._on_network, self._wait_s)
             if self._read_only:
                 connection.execute("PRAGMA query_only = ON")
             else:
@@ -234,12 +240,12 @@ class SqliteFile:
 
     def _unlocked(self) -> sqlite3.Connection:
         if not stamp_of(self._log):
-            return self._opened("mode=ro&immutable=1", _UnlockedConnection)
-        connection = self._opened("mode=ro&vfs=unix-none", _UnlockedConnection)
+            return self._opened("mode=ro&immutable=1", UnlockedConnection)
+        connection = self._opened("mode=ro&vfs=unix-none", UnlockedConnection)
         connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # keeps the log's index in memory
         return connection
 
-    def _opened(self, query: str, kind: type[sqlite3.Connection]) -> sqlite3.Connection:
+    def _opened(self, query: str, kind: type[C]) -> C:
         uri = f"{self.path.as_uri()}?{query}"
         # No isolation level: `Database` begins transactions itself, so that DDL and reads are inside them.
         connection = sqlite3.connect(
@@ -257,6 +263,12 @@ class SqliteFile:
             return "rw"  # nothing can be read until what a killed writer left is rolled back
         # A connection that may write folds a log into the file, but only such a one removes the log it made.
         return "ro" if has_journal or self._log.exists() else "rw"
+
+
+def _locked_of(connection: sa.Connection) -> LockedConnection:
+    raw = connection.connection.dbapi_connection
+    assert isinstance(raw, LockedConnection)
+    return raw
 
 
 def is_writable(path: Path) -> bool:

@@ -342,12 +342,17 @@ class Store:
         at = now()
         row = {"kind": kind, "state": "running", "request": dict(request), "created_at": at, "started_at": at}
         with self._database.writing() as connection:
-            return leases.begin_own_run(self._database, connection, row)
+            run_id = leases.begin_own_run(self._database, connection, row)
+        self._database.runs_under_way[run_id] = at
+        return run_id
 
     def end_run(self, id: int, state: str, results: list[Any] | None = None, error: str = "") -> None:
         row = {"state": state, "results": results, "error": error, "finished_at": now()}
-        with self._database.writing() as connection:
-            connection.execute(tables.runs.update().filter_by(id=id), row)
+        try:
+            with self._database.writing() as connection:
+                connection.execute(tables.runs.update().filter_by(id=id), row)
+        finally:
+            self._database.runs_under_way.pop(id, None)
 
 
 def _is_plain(path: Path) -> bool:

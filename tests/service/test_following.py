@@ -17,7 +17,7 @@ from support.servers import Service, refusal, until
 from support.winners import H100, crown, withdraw
 from tiletune.autotune.exchange.document import to_text
 from tiletune.autotune.exchange.loading import read_export
-from tiletune.autotune.store.sqlite_file import stamp_of
+from tiletune.autotune.store.connections import stamp_of
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.runs import WorkerRecord
 from tiletune.service.app import create_app
@@ -121,6 +121,28 @@ def test_a_file_that_is_overwritten_by_a_larger_one_while_another_process_holds_
                 assert block(http) == 4
             finally:
                 other.kill()
+
+
+def test_readers_get_their_answers_again_as_soon_as_a_copy_over_the_file_has_ended(path):
+    forks = {4: fork_of(path, 60), 2: shutil.copy(path, path.with_name("small.db"))}
+    ended, statuses = threading.Event(), set()
+    with Store.open(path) as store, Store.open(path) as other:
+        http, busy = (TestClient(create_app(each), "http://localhost") for each in (store, other))
+
+        def read():
+            while not ended.is_set():
+                statuses.add(busy.get("/v1/trials?limit=1000").status_code)
+
+        reader = threading.Thread(target=read)
+        reader.start()
+        try:
+            for wanted, fork in [*forks.items()] * 2:
+                subprocess.run(["cp", fork, path], check=True)
+                assert (block(http), block(busy)) == (wanted, wanted)
+        finally:
+            ended.set()
+            reader.join()
+    assert statuses <= {200, 503}
 
 
 def test_a_replacement_from_the_last_release_is_migrated_and_one_that_is_not_ours_is_refused(path):
