@@ -90,7 +90,7 @@ class Tunable:
 
     def __post_init__(self) -> None:
         self._number = next(_numbers)
-        _declared[self._number] = self
+        by_number[self._number] = self
         self._positional = tuple(
             name
             for name, p in inspect.signature(self.launch).parameters.items()
@@ -103,9 +103,10 @@ class Tunable:
         return self.launch(*args, **kwargs, **self.choose(args, kwargs, config))
 
     def _choose_while_compiling(self, args: Sequence[Any], kwargs: Knobs, config: Knobs | None) -> Knobs:
-        """The look-up runs once, outside the graph. What it depends on is pinned, and so guarded."""
+        from tiletune.autotune.declare.graphs import knobs_for_graph  # it imports the compiler
+
         seen, given = self._seen(args, kwargs), None if config is None else tuple(config.items())
-        return dict(_knobs_for_graph(*_pinned((self._number, seen, _device_of(args, kwargs), given))))
+        return knobs_for_graph(self._number, seen, _device_of(args, kwargs), given)
 
     @functools.cached_property
     def version(self) -> str:
@@ -124,6 +125,15 @@ class Tunable:
             return self._chosen.keep(memo_key, self.explain(args, kwargs, config).config)
         except (TypeError, AttributeError):  # a list in the key, or a `config` that explain() will refuse
             return self.explain(args, kwargs, config).config
+
+    def choose_seen(
+        self, seen: tuple[Any, ...], place: torch.device, given: tuple[Any, ...] | None
+    ) -> Config:
+        """`choose`, for a graph that has only what the call is matched by, and the items of its `config`."""
+        memo_key = seen, place, given
+        return self._chosen.get(memo_key) or self._chosen.keep(
+            memo_key, self.explain_seen(seen, place, None if given is None else dict(given)).config
+        )
 
     def explain(self, args: Sequence[Any], kwargs: Knobs, config: Knobs | None = None) -> Explanation:
         return self.explain_seen(self._seen(args, kwargs), _device_of(args, kwargs), config)
@@ -215,25 +225,7 @@ class Tunable:
 
 
 _numbers = itertools.count()
-_declared: weakref.WeakValueDictionary[int, Tunable] = weakref.WeakValueDictionary()
-
-
-def _knobs_for_graph(number: int, seen: tuple[Any, ...], device: torch.device, given: Any) -> tuple[Any, ...]:
-    config = None if given is None else dict(given)
-    return tuple(_declared[number].explain_seen(seen, device, config).config.items())
-
-
-# As `torch.compiler.assume_constant_result` marks it, which would import the compiler in every program.
-_knobs_for_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def _pinned(value: Any) -> Any:
-    """With each symbolic number fixed at its present value."""
-    if isinstance(value, tuple | list):
-        return tuple([_pinned(item) for item in value])
-    if isinstance(value, (int, float)):
-        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
-    return value
+by_number: weakref.WeakValueDictionary[int, Tunable] = weakref.WeakValueDictionary()
 
 
 def _device_of(args: Sequence[Any], kwargs: Knobs) -> torch.device:

@@ -6,6 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import tiletune
 from support.winners import crown
@@ -45,12 +46,32 @@ def test_each_shape_gets_its_own_winner_in_one_graph(serve, device, key, dynamic
     serve(kernel, 8, {"added": 10})
     serve(kernel, 12, {"added": 20})
 
-    @torch.compile(fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    def model(x):
-        return kernel(x + 1, factor=2.0) + kernel(x, 2.0, config={"added": 0})
+    graphs = CompileCounterWithBackend("aot_eager")
 
-    results = [model(torch.ones(n, device=device))[0].item() for n in (8, 12, 5, 8)]
-    assert results == [16, 26, 6, 16]
+    @torch.compile(fullgraph=True, dynamic=dynamic, backend=graphs)
+    def model(x):
+        return kernel(torch.cat([x, x]) + 1, factor=2.0)[0] + kernel(x, 2.0, config={"added": 0})[0]
+
+    sizes = [4, 6, *range(2, 40), 4]
+    results = [model(torch.ones(n, device=device)).item() for n in sizes]
+    assert results == [{4: 16, 6: 26}.get(n, 6) for n in sizes]
+    assert graphs.frame_count <= 4  # one for each configuration, and torch's first of static shapes
+
+
+def test_a_graph_is_not_reused_for_other_arguments_or_for_a_size_where_its_knobs_are_illegal(serve, device):
+    kernel = tiletune.tunable(
+        space={"block": [4, 1]},
+        where=lambda config, shape: (
+            shape["n"] % config["block"] == 0 and (shape["mode"] == "a" or config["block"] == 1)
+        ),
+        inputs=lambda device, n, mode="a": (torch.ones(n, device=device), mode),
+        reference=lambda x, mode: x,
+        key=lambda x, mode: {"n": len(x), "mode": mode},
+    )(lambda x, mode, *, block: x * block)
+    model = torch.compile(lambda x, mode: kernel(x, mode), fullgraph=True, dynamic=True, backend="eager")
+    for mode in "ab":
+        for x in (torch.ones(n, device=device) for n in range(2, 20)):
+            assert model(x, mode)[0] == kernel(x, mode)[0] == (4 if len(x) % 4 == 0 and mode == "a" else 1)
 
 
 @triton.jit
