@@ -1,6 +1,7 @@
 """`tiletune serve`"""
 
 import contextlib
+import gc
 import signal
 import socket
 import sys
@@ -23,6 +24,7 @@ from tiletune.autotune.workers.pool import WorkerPool
 from tiletune.service.guard import is_loopback
 
 _LAST_REQUESTS_S = 3
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def command(
@@ -70,6 +72,8 @@ def command(
         source = f"{export or store.name} (read-only)" if read_only else store.name
         notice(f"serving {source} at http://{address}:{listener.getsockname()[1]}")
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_LAST_REQUESTS_S)
+        gc.freeze()  # or a large reply would have the collector walk every imported module, many times
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         uvicorn.Server(config).run([listener])
 
 

@@ -14,42 +14,54 @@ from tiletune.autotune.values.stored import Snapshot, StudyRecord
 FORMAT = "tiletune"
 VERSION = 1
 E = TypeVar("E", bound=ExportEntry)
+_plain = json.JSONEncoder(check_circular=False).encode
+_canonical = json.JSONEncoder(check_circular=False, sort_keys=True, separators=(",", ":")).encode
+_with_floats = json.JSONDecoder(parse_int=float).decode
 
 
 def checksum(entry: dict[str, Any]) -> str:
     """Of one entry, so that git can merge two exports. Blind to layout, and to 2.0 against 2."""
-    content = json.dumps({key: value for key, value in entry.items() if key != "checksum"})
-    canonical = json.dumps(json.loads(content, parse_int=float), sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(canonical.encode()).hexdigest()[:16]
+    return _checksum_of(_plain({key: value for key, value in entry.items() if key != "checksum"}))
 
 
-def _sections(snapshot: Snapshot) -> dict[str, Iterable[dict[str, Any]]]:
-    return {
-        "kernels": (_sealed(KernelEntry.of(kernel)) for kernel in snapshot.kernels.values()),
-        "devices": (_sealed(DeviceEntry.model_validate(device)) for device in snapshot.devices),
-        "studies": (_sealed(StudyEntry.of(record)) for record in snapshot.studies),
-    }
+def _checksum_of(text: str) -> str:
+    return hashlib.sha256(_canonical(_with_floats(text)).encode()).hexdigest()[:16]
 
 
-def _sealed(entry: ExportEntry) -> dict[str, Any]:
-    content = entry.model_dump(mode="json")
-    return {"checksum": checksum(content), **content}
+def _sealed(text: str) -> str:
+    return f'{{"checksum": "{_checksum_of(text)}", {text[1:]}'
 
 
 def to_text(snapshot: Snapshot) -> Iterator[str]:
     """The document in pieces, with a line for each entry and each trial, so that diffs are short."""
-    return around(snapshot, map(study_text, snapshot.studies))
+    return around(snapshot, map(_checked_study_text, snapshot.studies))
 
 
 def study_text(record: StudyRecord) -> str:
-    return _lines(_sealed(StudyEntry.of(record)))
+    return _study_lines(StudyEntry.content_of(record))
+
+
+def _checked_study_text(record: StudyRecord) -> str:
+    """A file is read long after it is written, when it is too late to learn that it cannot be."""
+    content = StudyEntry.content_of(record)
+    StudyEntry.model_validate(content)
+    return _study_lines(content)
+
+
+def _study_lines(content: dict[str, Any]) -> str:
+    trials = ",\n".join([f"  {_plain(trial)}" for trial in content.pop("trials")])
+    return _sealed(f'{_plain(content)[:-1]}, "trials": [\n{trials}\n]}}')
 
 
 def around(snapshot: Snapshot, studies: Iterable[str]) -> Iterator[str]:
     """`to_text`, with texts from `study_text` in place of the snapshot's studies."""
-    sections = {name: map(_lines, entries) for name, entries in _sections(snapshot).items()}
+    sections = {
+        "kernels": (_entry_text(KernelEntry.of(kernel)) for kernel in snapshot.kernels.values()),
+        "devices": (_entry_text(DeviceEntry.model_validate(device)) for device in snapshot.devices),
+        "studies": studies,
+    }
     yield f'{{"format": "{FORMAT}", "version": {VERSION}'
-    for name, texts in (sections | {"studies": studies}).items():
+    for name, texts in sections.items():
         yield f',\n"{name}": ['
         for number, text in enumerate(texts):
             yield ",\n" if number else "\n"
@@ -58,11 +70,8 @@ def around(snapshot: Snapshot, studies: Iterable[str]) -> Iterator[str]:
     yield "}\n"
 
 
-def _lines(entry: dict[str, Any]) -> str:
-    if "trials" not in entry:
-        return json.dumps(entry)
-    trials = ",\n".join(f"  {json.dumps(trial)}" for trial in entry.pop("trials"))
-    return f'{json.dumps(entry)[:-1]}, "trials": [\n{trials}\n]}}'
+def _entry_text(entry: ExportEntry) -> str:
+    return _sealed(_plain(entry.model_dump(mode="json")))
 
 
 def from_document(document: Any, source: str = "the export") -> Snapshot:

@@ -48,10 +48,10 @@ def by_shape(
 ) -> Iterator[dict[int, StudyTrials]]:
     """For each shape, its studies by their ids, with the trials that are `wanted`."""
     trials = defaultdict(list)
-    for row in connection.execute(sa.select(t.trials).where(wanted)):
+    for row in rows.many(connection, sa.select(t.trials).where(wanted)):
         trials[row.study_id].append(rows.trial(row))
     shapes: dict[int, dict[int, StudyTrials]] = defaultdict(dict)
-    for row in connection.execute(studies.order_by(t.shapes.c.revision, t.shapes.c.id)):
+    for row in rows.many(connection, studies.order_by(t.shapes.c.revision, t.shapes.c.id)):
         shapes[row.shape_id][row.id] = StudyTrials(
             rows.study(row), trials.pop(row.id, ()), rows.workload(row)
         )

@@ -1,8 +1,10 @@
 """Between rows and values."""
 
 import functools
+import json
 import sys
-from collections.abc import Sequence
+from collections import namedtuple
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -35,7 +37,19 @@ def config(text: str) -> Config:
 
 @functools.lru_cache(256)
 def shape(text: str) -> Shape:
-    return Shape((sys.intern(name), value) for name, value in Shape.from_json(text).items())
+    fields = json.loads(text)
+    return Shape(zip(map(sys.intern, fields), fields.values(), strict=True))
+
+
+def many(connection: sa.Connection, query: sa.Select) -> Iterator[Any]:
+    """The rows as named tuples, whose columns are read twenty times as fast as a Row's."""
+    result = connection.execute(query)
+    return map(_row_type(tuple(result.keys()))._make, result)
+
+
+@functools.cache
+def _row_type(columns: tuple[str, ...]) -> Any:
+    return namedtuple("NamedRow", columns)  # type: ignore[misc]
 
 
 def device(row: sa.Row) -> Device:

@@ -111,6 +111,6 @@ def _tuned(studies: sa.Select, column: sa.Column[Any]) -> sa.Select:
 
 def _by_study(connection: sa.Connection, table: sa.Table, studies: sa.Select) -> dict[int, list[sa.Row]]:
     found = defaultdict(list)
-    for row in connection.execute(sa.select(table).where(table.c.study_id.in_(studies))):
+    for row in rows.many(connection, sa.select(table).where(table.c.study_id.in_(studies))):
         found[row.study_id].append(row)
     return found

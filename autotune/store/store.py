@@ -158,7 +158,7 @@ class Store:
                 revisions.advance(connection, [ids.shape])
 
     def record_baselines(self, study: Study, timings: Mapping[str, Timing], run: int | None = None) -> None:
-        """The name "default" is the default configuration, and every other is a torch peer."""
+        """The name "default" is the default configuration, and every other is a peer."""
         with self._writing(study) as (connection, ids):
             baselines.record(connection, ids.study, timings, now(), run)
             revisions.advance(connection, [ids.shape])
@@ -295,7 +295,7 @@ class Store:
         with self._database.reading() as connection:
             return snapshots.without_studies(connection, kernel, device)
 
-    def changes(self, kernel: str, device: str, since: int, shapes: int = 250) -> Changes:
+    def changes(self, kernel: str, device: str, since: int, shapes: int = 1000) -> Changes:
         """What a snapshot holds of the first so many `shapes` that changed after revision `since`."""
         with self._database.reading() as connection:
             return snapshots.changes(connection, kernel, device, since, shapes)

@@ -25,9 +25,12 @@ class Frozen(dict[str, Any]):
     _hash: int
 
     def __init__(self, items: Mapping[str, Any] | Iterable[tuple[str, Any]] = (), /, **more: Any) -> None:
-        pairs = dict(items, **more).items()
-        super().__init__((name, tuple(v) if isinstance(v, list) else v) for name, v in pairs)
-        self._hash = hash(frozenset(self.items()))
+        super().__init__(items, **more)
+        try:
+            self._hash = hash(frozenset(self.items()))
+        except TypeError:  # few hold a list, and looking for one costs more than the rest
+            super().update({name: tuple(v) for name, v in self.items() if isinstance(v, list)})
+            self._hash = hash(frozenset(self.items()))
 
     def __hash__(self) -> int:  # type: ignore[override]
         return self._hash

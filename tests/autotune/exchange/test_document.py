@@ -6,7 +6,8 @@ import pytest
 
 from support.made_up import NEW, SCHEMA, failed, passed, study
 from support.winners import exported
-from tiletune.autotune.exchange.document import checksum, from_document, to_text
+from tiletune.autotune.exchange.document import checksum, from_document, study_text, to_text
+from tiletune.autotune.exchange.entries import StudyEntry
 from tiletune.autotune.exchange.loading import read_export
 from tiletune.autotune.exchange.winners_file import load_winners
 from tiletune.autotune.values.errors import InputError
@@ -27,6 +28,13 @@ def test_only_the_evidence_travels_unless_all_is_asked_for(tuned):
     assert (text(tuned).count('"uid"'), text(tuned, everything=True).count('"uid"')) == (7, 9)
     assert json.loads(text(tuned)) == exported(tuned)
     assert from_document(json.loads(text(tuned, everything=True))) == tuned.snapshot(everything=True)
+
+
+def test_a_study_is_written_as_the_model_that_reads_it_would_write_it(tuned):
+    for record in tuned.snapshot(everything=True).studies:
+        written = json.loads(study_text(record))
+        content = StudyEntry.model_validate(written).model_dump(mode="json")
+        assert json.dumps(written) == json.dumps({"checksum": checksum(content), **content})
 
 
 def test_a_filter_leaves_out_other_kernels_and_devices(tuned):
