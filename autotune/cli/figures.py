@@ -35,9 +35,9 @@ def fastest_peer_us(baselines: Mapping[str, Timing]) -> float | None:
 
 
 def mean_gain(gains: Iterable[float | None]) -> str:
-    """A sentence on the gains over torch, or nothing where there are not several."""
+    """A sentence on the gains over each shape's fastest peer, or nothing where there are not several."""
     known = [value for value in gains if value]
     if len(known) < 2:
         return ""
     mean = statistics.geometric_mean(known)
-    return f" Against torch: {times(mean)} as a geometric mean, {times(min(known))} at worst."
+    return f" Against the peers: {times(mean)} as a geometric mean, {times(min(known))} at worst."

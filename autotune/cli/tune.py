@@ -163,7 +163,7 @@ def _show(results: Sequence["Result"], elapsed_s: float) -> None:
         cells = figures.micros(latency_us), speed, figures.times(over_default), figures.times(gains[-1])
         config = in_order(winner.trial.config, result.request.kernel.schema)
         rows.append([label, str(config), *cells])
-    print_table(["shape", "winner", ">µs", ">rate", ">vs default", ">vs torch"], rows)
+    print_table(["shape", "winner", ">µs", ">rate", ">vs default", ">vs peer"], rows)
     measured, reused = sum(r.measured for r in results), sum(r.reused for r in results)
     counts = f"{measured} configuration{'' if measured == 1 else 's'} measured and {reused} reused"
     print_line(f"\n{counts} in {elapsed_s:.0f} s.{figures.mean_gain(gains)}")

@@ -94,4 +94,4 @@ def speedups(shapes: Sequence[Mark]) -> Scatter | None:
 
 def _peer(shapes: Sequence[Mark]) -> str:
     names = {shape.row.torch_name for shape in shapes if shape.row.torch_name}
-    return names.pop() if len(names) == 1 else "the fastest torch peer"
+    return names.pop() if len(names) == 1 else "the fastest peer"

@@ -52,6 +52,7 @@ class Summary:
     untuned: int
     gain_over_default: float | None
     gain_over_torch: float | None
+    peers: list[str]
     measured_at: datetime | None
 
 
@@ -79,6 +80,7 @@ class KernelShapes:
             untuned=states["untuned"],
             gain_over_default=geometric_mean([row.gain_over_default for row in rows]),
             gain_over_torch=geometric_mean([row.gain_over_torch for row in rows]),
+            peers=sorted({row.torch_name for row in rows if row.torch_name and row.gain_over_torch}),
             measured_at=max(measured, default=None),
         )
 

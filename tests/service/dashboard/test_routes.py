@@ -104,6 +104,15 @@ def test_the_roofline_places_a_shape_and_its_baselines_under_the_measured_roof(s
     assert points(gains)["over torch.mm"] == [(10, 1)]
 
 
+def test_a_peer_that_is_not_torch_goes_by_its_own_name(store, read):
+    study = begin(store, MATMUL, {"m": 1})
+    store.record(study, [Trial(BEST, Status.OK, Phase.FINAL, 10.0)])
+    store.record_baselines(study, {"default": Timing(20.0), "bundled": Timing(15.0)})
+    pages = [read("/"), read("/shapes", kernel="matmul"), read(f"/shapes/{key(study)}")]
+    assert not any("over torch" in page for page in pages)
+    assert all("Gain over peer 1.50× bundled" in page for page in pages[1:])
+
+
 def test_many_shapes_are_paged_and_sampled(store, get, monkeypatch):
     monkeypatch.setattr(kernel_pages, "MAX_PLOTTED", 3)
     monkeypatch.setattr(kernel_pages, "PAGE_SHAPES", 2)
