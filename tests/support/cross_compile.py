@@ -9,16 +9,21 @@
 A script that has not set that variable can use `pretend` itself.
 """
 
+import contextlib
+import functools
+import gc
 import inspect
 import multiprocessing
-import pickle
+import os
 import re
 import runpy
 import subprocess
 import sys
 import tempfile
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from support.cli import ROOT, environment
@@ -134,29 +139,62 @@ def pretend(arch):
 
 def cross_compile(calls, targets=tuple(TARGETS)):
     """Target to the launches that `calls()` makes there, in order."""
-    with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder) / "launches.pickle"
-        program = "import sys; from support.cross_compile import _main; _main(*sys.argv[1:])"
+    env = environment(TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
+    request = _compilers().submit
+    return {arch: request(inspect.getfile(calls), calls.__name__, arch, env) for arch in targets}
+
+
+class _Compilers:
+    """One process imports torch and Triton for the whole session. It ends when this one does."""
+
+    def __init__(self):
+        self._connection, theirs = multiprocessing.Pipe()
         env = environment(TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
         env["PYTHONPATH"] += f":{ROOT / 'tests'}"
-        command = [sys.executable, "-c", program, inspect.getfile(calls), calls.__name__, result, *targets]
-        done = subprocess.run(command, capture_output=True, text=True, env=env)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return pickle.loads(result.read_bytes())
+        program = f"from {__name__} import _serve; _serve({theirs.fileno()})"
+        command = [sys.executable, "-c", program]
+        with theirs:
+            self._process = subprocess.Popen(command, env=env, pass_fds=[theirs.fileno()])
+
+    def submit(self, *request):
+        try:
+            self._connection.send(request)
+            launches, failure = self._connection.recv()
+        except BaseException:  # as at a time limit: the late reply must not go to the next test
+            _compilers.cache_clear()
+            self._process.kill()
+            raise
+        assert not failure, failure
+        return launches
 
 
-def _launches(file, name, arch):
+@functools.cache
+def _compilers():
+    return _Compilers()
+
+
+def _launches(file, name, arch, env):
+    os.environ.update(env)
     launches = pretend(arch)
     runpy.run_path(file)[name]()
     return launches
 
 
-def _main(file, name, result, *targets):
-    import tiletune.kernels.common.checks  # noqa: F401  (torch and Triton load once, before the forks)
+def _serve(descriptor):
+    import torch._dynamo  # noqa: F401  (an operator's first call imports it)
+    import triton.runtime.cache
 
-    # A process for each target, so that nothing remembered about one device is used for the next.
-    launches = {}
-    for arch in targets:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-            launches[arch] = child.submit(_launches, file, name, arch).result()
-    Path(result).write_bytes(pickle.dumps(launches))
+    import tiletune.kernels.common.checks  # noqa: F401
+
+    triton.runtime.cache.triton_key()
+    gc.freeze()
+    connection = Connection(descriptor)
+    with contextlib.suppress(EOFError):
+        while request := connection.recv():
+            # A process for each, so that nothing remembered about one device is used for the next.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+                try:
+                    reply = child.submit(_launches, *request).result(), None
+                except Exception:
+                    reply = None, traceback.format_exc()
+            connection.send(reply)
