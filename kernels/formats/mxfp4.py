@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tiletune.autotune.values.errors import InputError
 from tiletune.kernels.common.checks import FLOATS, check_operand
+from tiletune.kernels.formats import mxfp4_layout
 from tiletune.kernels.formats.fields import MXFP4_BLOCK, Format
 from tiletune.kernels.formats.operand import Quantised, require_scales, require_tensor
 
@@ -19,6 +20,7 @@ class MXFP4(Quantised):
     """`blocks` is uint8 [..., N, K/32, 16], the low nibble first, and `scales` uint8 [..., N, K/32].
 
     It stands for [..., N, K]. An element is its code's value times 2^(scale − 127); a scale of 255 is NaN.
+    Both are copied once, into the order that the kernels read.
     """
 
     def __init__(self, blocks: Tensor, scales: Tensor) -> None:
@@ -27,8 +29,8 @@ class MXFP4(Quantised):
         if blocks.shape[-1] != MXFP4_BLOCK // 2:
             raise InputError(f"blocks has shape {list(blocks.shape)}; it must be [..., N, K/32, 16]")
         require_scales(scales, [tuple(blocks.shape[:-1])], blocks, f"blocks {list(blocks.shape)}")
-        self.values, self.scales = blocks.flatten(-2).contiguous(), scales.view(torch.uint8).contiguous()
-        self._transposed = False
+        self.values, self.scales = mxfp4_layout.pack(blocks, scales.view(torch.uint8))
+        self._transposed, self._n, self._k = False, scales.shape[-2], scales.shape[-1] * MXFP4_BLOCK
 
     @classmethod
     def quantize(cls, x: Tensor) -> Self:
@@ -51,20 +53,21 @@ class MXFP4(Quantised):
     def of_parts(cls, values: Tensor, scales: Tensor, form: tuple[int, ...]) -> Self:
         made = object.__new__(cls)
         made.values, made.scales, made._transposed = values, scales, bool(form[0])
+        made._n, made._k = form[1:]
         return made
 
     @property
     def form(self) -> tuple[int, ...]:
-        return (int(self._transposed),)
+        return int(self._transposed), self._n, self._k
 
     @property
     def shape(self) -> torch.Size:
-        *stack, n, pairs = self.values.shape
-        return torch.Size((*stack, 2 * pairs, n) if self._transposed else (*stack, n, 2 * pairs))
+        sides = (self._k, self._n) if self._transposed else (self._n, self._k)
+        return torch.Size((*self.values.shape[:-2], *sides))
 
     @property
     def mT(self) -> Self:
-        return self.of_parts(self.values, self.scales, (not self._transposed,))
+        return self.of_parts(self.values, self.scales, (not self._transposed, self._n, self._k))
 
     @property
     def format(self) -> Format:
@@ -76,17 +79,17 @@ class MXFP4(Quantised):
 
     def unpack(self) -> tuple[Tensor, Tensor]:
         """`blocks` and `scales` in a checkpoint's layout again, to save them."""
-        return self.values.unflatten(-1, (self.scales.shape[-1], MXFP4_BLOCK // 2)), self.scales
+        return mxfp4_layout.unpack(self.values, self.scales, self._n, self._k)
 
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         wide = torch.promote_types(dtype, torch.float32)
         table = torch.tensor([*_MAGNITUDES, *(-m for m in _MAGNITUDES)], dtype=wide, device=self.device)
-        pieces = []
-        runs = self.values.reshape(-1, MXFP4_BLOCK // 2)
-        for pairs, scales in zip(runs.split(_AT_ONCE), self.scales.flatten().split(_AT_ONCE), strict=True):
+        pieces, (blocks, exponents) = [], self.unpack()
+        runs = blocks.reshape(-1, MXFP4_BLOCK // 2)
+        for pairs, scales in zip(runs.split(_AT_ONCE), exponents.flatten().split(_AT_ONCE), strict=True):
             codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(1).int()
             pieces.append((table[codes] * scales.view(torch.float8_e8m0fnu).to(wide)[:, None]).to(dtype))
-        values = torch.cat(pieces).view(*self.values.shape[:-1], 2 * self.values.shape[-1])
+        values = torch.cat(pieces).view(*exponents.shape[:-1], self._k)
         return values.mT if self._transposed else values
 
 

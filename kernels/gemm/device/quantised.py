@@ -8,7 +8,7 @@ from tiletune.kernels.formats.device import widen_fp8
 from tiletune.kernels.gemm.device.gate import weight_columns
 from tiletune.kernels.gemm.device.loads import load_a, load_b
 from tiletune.kernels.gemm.device.matrices import block_of
-from tiletune.kernels.gemm.device.mxfp4 import load_mxfp4
+from tiletune.kernels.gemm.device.mxfp4.portable import load_mxfp4
 from tiletune.kernels.gemm.device.types import Matrix, Product, Steps, Tile, Variant
 
 

@@ -45,6 +45,18 @@ def test_mxfp4_has_the_low_nibble_first_and_a_power_of_two_for_each_block():
     assert (x.shape, x.mT.shape, x[None].shape) == ((1, 512), (512, 1), (1, 1, 512))
 
 
+@pytest.mark.parametrize("counts", [(1, 1), (16, 2), (2, 3, 35, 5), (0, 4, 1), (3, 0), (0, 2)])
+def test_mxfp4_gives_back_what_it_was_made_from_and_shares_no_memory(counts):
+    torch.manual_seed(0)
+    given = [torch.randint(256, size, dtype=torch.uint8) for size in ((*counts, 16), counts)]
+    x, wanted = MXFP4(*given), [part.clone() for part in given]
+    assert all(map(torch.equal, x.unpack(), given))
+    for part in given:
+        part.zero_()
+    assert all(map(torch.equal, x.mT.unpack(), wanted))
+    assert [part.shape for part in x.to("meta").unpack()] == [part.shape for part in wanted]
+
+
 def test_mxfp4_rounds_to_the_nearest_code_and_clips_nothing():
     ties = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6, -0.26, -5.1]
     x = torch.zeros(5, 32)
