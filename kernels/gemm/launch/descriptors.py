@@ -72,8 +72,11 @@ def _for_gluon(plain: TensorDescriptor) -> Any:
     from triton.experimental.gluon import language as gl
     from triton.experimental.gluon.nvidia import hopper
 
-    dtype = {torch.float16: gl.float16, torch.bfloat16: gl.bfloat16, torch.float32: gl.float32}[
-        plain.base.dtype
-    ]
+    dtype = {
+        torch.float16: gl.float16,
+        torch.bfloat16: gl.bfloat16,
+        torch.float32: gl.float32,
+        torch.float8_e4m3fn: gl.float8e4nv,
+    }[plain.base.dtype]
     layout = gl.NVMMASharedLayout.get_default_for(plain.block_shape, dtype)
     return hopper.TensorDescriptor(plain.base, plain.shape, plain.strides, plain.block_shape, layout)

@@ -6,6 +6,7 @@ import triton
 from tiletune.autotune.declare.runtime import describe
 from tiletune.kernels.common.chaining import chain_options
 from tiletune.kernels.common.launching import triton_is_tested
+from tiletune.kernels.formats.operand import stored
 from tiletune.kernels.gemm.launch import variants
 from tiletune.kernels.gemm.launch.descriptors import Blocks, can_describe, describable
 from tiletune.kernels.gemm.launch.plan import Descriptor, Plan, Pointer
@@ -18,13 +19,17 @@ _STAGING_BYTES = 8192  # four such buffers fit beside four stages of a 128Ã—256Ã
 
 
 def supports(problem: Problem, knobs: Knobs) -> bool:
-    out, (a_fits, b_fits) = problem.output(), describable(problem)
+    return problem.a.itemsize == 2 and can_move(problem)
+
+
+def can_move(problem: Problem) -> bool:
+    """Whether the loader can fetch these operands, and a warpgroup store the result."""
+    a, out, (a_fits, b_fits) = stored(problem.a), problem.output(), describable(problem)
     return (
         triton_is_tested()  # Gluon is experimental, and changes with each release
         and describe(problem.a.device).arch == "sm_90"
-        and problem.a.itemsize == 2
-        and problem.a.stride(1) == 1
-        and (a_fits if problem.rows is None else _can_gather(problem.a))
+        and a.stride(1) == 1
+        and (a_fits if problem.rows is None else _can_gather(a))
         and b_fits
         and can_describe(out, 1)
         and problem.n * out.itemsize % 16 == 0  # a TMA store writes whole runs of 16 bytes
@@ -35,7 +40,11 @@ def supports(problem: Problem, knobs: Knobs) -> bool:
 
 def _can_gather(a: torch.Tensor) -> bool:
     """The gatherer copies 16 bytes at a time, and counts them in 32 bits."""
-    return can_describe(a, 1) and a.shape[1] % 8 == 0 and a.shape[0] * a.stride(0) < 1 << 34
+    return (
+        can_describe(a, 1)
+        and a.shape[1] * a.itemsize % 16 == 0
+        and len(a) * a.stride(0) * a.itemsize < 1 << 35
+    )
 
 
 def plan(problem: Problem, knobs: Knobs) -> Plan:

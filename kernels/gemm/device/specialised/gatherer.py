@@ -16,19 +16,19 @@ from tiletune.kernels.gemm.device.specialised.rings import Board, Stages
 from tiletune.kernels.gemm.device.types import Matrix, Steps, Variant
 
 WARPS = gl.constexpr(2)
-_VECTOR = gl.constexpr(8)  # elements in 16 bytes
 
 
 @gluon.jit
 def gather(a: Matrix, index: gl.tensor, k: gl.tensor, stages: Stages, board: Board, V: Variant) -> None:
     half: gl.constexpr = V.block_m // 2
-    across: gl.constexpr = V.block_k // _VECTOR
-    layout: gl.constexpr = gl.BlockedLayout([1, _VECTOR], [32 // across, across], [WARPS, 1], [1, 0])
+    vector: gl.constexpr = 128 // a.pointer.dtype.element_ty.primitive_bitwidth
+    across: gl.constexpr = V.block_k // vector
+    layout: gl.constexpr = gl.BlockedLayout([1, vector], [32 // across, across], [WARPS, 1], [1, 0])
     down, depth = (
         gl.arange(0, half, gl.SliceLayout(1, layout)),
         gl.arange(0, V.block_k, gl.SliceLayout(0, layout)),
     )
-    first, k = on_16_bytes(a.pointer), multiple(k, _VECTOR)
+    first, k = on_16_bytes(a.pointer), multiple(k, vector)
     turn, slot, phase = 0, 0, 1
     job = rings.next_job(board, turn, WARPS)
     while job.group >= 0:
@@ -37,7 +37,7 @@ def gather(a: Matrix, index: gl.tensor, k: gl.tensor, stages: Stages, board: Boa
         for i in gl.static_range(2):
             rows = job.row + i * half + down
             starts += (
-                gl.load(index + rows, mask=rows < job.end, other=-1) * (a.row_stride // _VECTOR).to(gl.int32),
+                gl.load(index + rows, mask=rows < job.end, other=-1) * (a.row_stride // vector).to(gl.int32),
             )
         steps = Steps(0, gl.cdiv(k, V.block_k))
         if V.pieces > 0:
@@ -46,7 +46,7 @@ def gather(a: Matrix, index: gl.tensor, k: gl.tensor, stages: Stages, board: Boa
             columns = step * V.block_k + depth
             mbarrier.wait(stages.free.index(slot), phase)
             for i in gl.static_range(2):
-                pointers = (first + columns)[None, :] + (starts[i].to(gl.int64) * _VECTOR)[:, None]
+                pointers = (first + columns)[None, :] + (starts[i].to(gl.int64) * vector)[:, None]
                 inside = (starts[i] >= 0)[:, None] & (columns < k)[None, :]
                 async_load(stages.a.index(2 * slot + i), pointers, inside)
             async_copy.mbarrier_arrive(stages.full.index(slot), increment_count=False)

@@ -52,7 +52,7 @@ def multiply(
             mbarrier.arrive(stages.free.index(rings.before(slot, V.stages)))
             is_whole = job.slices == 1
             if V.pieces > 0 and job.slices > 1:
-                total, is_whole = _add_slices(total, scratch, job.slices, HALF, V)
+                total, is_whole = add_slices(total, scratch, job.slices, HALF, V)
             if is_whole:
                 sums = halves(total) if V.per_output == 2 and not V.in_pairs else (total,)
                 _store(sums, out_tma, staging, output, tile, 0, V)
@@ -69,7 +69,7 @@ def multiply(
 
 
 @gluon.jit
-def _add_slices(
+def add_slices(
     acc: gl.tensor, scratch: Scratch, slices: gl.tensor, HALF: gl.constexpr, V: Variant
 ) -> gl.tuple:
     """Stores this slice. The last to arrive adds them all in order. Returns the sum, and whether it did."""
