@@ -123,7 +123,12 @@ def test_a_built_in_kernel_is_checked_by_its_public_function_and_a_local_one_is_
 
 @pytest.mark.parametrize(
     ("shapes", "options", "message"),
-    [({"n": 1}, {}, "a list of mappings"), ([], {"budget": 0}, "budget"), ([], {"strategy": "x"}, "guided")],
+    [
+        ({"n": 1}, {}, "a list of mappings"),
+        (None, {}, "a list of mappings"),
+        ([], {"budget": 0}, "budget"),
+        ([], {"strategy": "x"}, "guided"),
+    ],
 )
 def test_bad_arguments_are_refused_by_name(shapes, options, message):
     with pytest.raises(tiletune.InputError, match=message):

@@ -1,7 +1,7 @@
 """How figures are written on a page."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
@@ -57,10 +57,6 @@ def rate(amount: float | None, us: float | None, unit: str) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def peers(names: Sequence[str]) -> str:
-    return names[0] if len(names) == 1 else f"the fastest of {', '.join(names)}" if names else ""
 
 
 def moment(at: datetime) -> str:

@@ -36,17 +36,18 @@ def overview(request: Request) -> Response:
         "overview.html",
         devices=devices,
         summaries=summaries,
-        causes=[
-            (group.summary, _why_unchecked(request, group)) for group in groups if group.summary.unchecked
-        ],
+        causes=[(group.summary, cause) for group in groups if (cause := _why_unchecked(request, group))],
         last_run=next(iter(store.queue.page(limit=1).items), None),
         database=shlex.quote(store.name.replace(":***@", "@")),
     )
 
 
 def _why_unchecked(request: Request, group: summaries.KernelShapes) -> str:
-    """One shape's reason, which is as a rule the whole kernel's."""
-    return request.app.state.store.stats.why_unchecked(summaries.select([group], "unchecked")[0])
+    """One shape's reason, which is as a rule the whole kernel's. A graver state can hide `unchecked`."""
+    for state in ("unchecked", "broken", "slower"):
+        if getattr(group.summary, state):
+            return request.app.state.store.stats.why_unchecked(summaries.select([group], state)[0])
+    return ""
 
 
 @router.get("/shapes")

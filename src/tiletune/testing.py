@@ -27,7 +27,7 @@ def check(kernel: Any, /, *, configs: Iterable[Mapping[str, Any]] | None = None,
     """
     __tracebackhide__ = True
     if configs is not None:
-        configs = list(configs)
+        configs = list(configs) if isinstance(configs, Iterable) else []
         if not configs or not all(isinstance(config, Mapping) for config in configs):
             raise InputError('configs must be a list of one or more mappings, such as [{"block": 64}]')
     pool = shared_pool()

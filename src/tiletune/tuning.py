@@ -30,7 +30,7 @@ def tune(
 
     `kernel` is a tunable, a built-in kernel, or a name such as "gemm" or "my.py:scale".
     """
-    listed = None if isinstance(shapes, Mapping | str) else list(shapes)
+    listed = list(shapes) if isinstance(shapes, Iterable) and not isinstance(shapes, Mapping | str) else None
     if listed is None or not all(isinstance(shape, Mapping) for shape in listed):
         raise InputError('shapes must be a list of mappings of fields, such as [{"n": 4096}]')
     if strategy not in STRATEGIES:

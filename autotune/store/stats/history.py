@@ -98,11 +98,15 @@ def withdrawn(connection: sa.Connection, shape: ShapeRow) -> list[Mapping[str, A
 
 
 def why_unchecked(connection: sa.Connection, key: str) -> str:
-    """Only for a shape in that state, which a database of an older release never has."""
-    skips = t.validations.join(t.studies, t.studies.c.id == t.validations.c.study_id).join(t.shapes)
-    query = sa.select(t.validations.c.detail).select_from(skips).order_by(t.validations.c.id.desc())
-    query = query.where(t.shapes.c.key == key, t.validations.c.unchecked_version.is_not(None))
-    return connection.scalar(query.limit(1)) or ""
+    """Why the shape's last validation could not run it. Empty if it could, or had an excuse."""
+    unchecked = t.validations.c.unchecked_version
+    if all(column["name"] != unchecked.name for column in sa.inspect(connection).get_columns("validations")):
+        return ""  # an older release's database, opened read-only
+    verdicts = t.validations.join(t.studies, t.studies.c.id == t.validations.c.study_id).join(t.shapes)
+    query = sa.select(t.validations.c.detail, unchecked).select_from(verdicts).where(t.shapes.c.key == key)
+    query = query.where((t.validations.c.verdict != Verdict.SKIPPED) | unchecked.is_not(None))
+    last = connection.execute(query.order_by(t.validations.c.id.desc()).limit(1)).first()
+    return last.detail if last and last.unchecked_version is not None else ""
 
 
 def _study_history(connection: sa.Connection, study: sa.Row) -> StudyHistory:

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support.results import BEST, MATMUL, SECOND, begin, tune
+from support.results import BEST, MATMUL, SECOND, begin, tune, validate
 from support.winners import H100
 from tiletune.autotune.runs.request import RunRequest
 from tiletune.autotune.values.records import Phase, Status, Trial, Validation, Verdict
@@ -89,3 +89,14 @@ def test_a_finished_validation_names_what_broke_and_its_replacement(store, read)
 def test_the_overview_tells_of_a_last_run_that_failed(store, read):
     store.end_run(store.begin_run("tune", {}), "failed", error="cannot import my.py")
     assert "failed. cannot import my.py" in read("/")
+
+
+@pytest.mark.parametrize(("verdict", "successor"), [("same", None), ("slower", None), ("broken", SECOND)])
+def test_the_overview_tells_of_a_kernel_that_no_longer_imports_whatever_its_state(
+    store, read, verdict, successor
+):
+    study = validate(store, tune(store, 10), verdict, replacement=successor)
+    store.record_validation(Validation(store.winner(study), Verdict.SKIPPED, "no module named lost"), None)
+    assert "no module named lost" in read("/")
+    validate(store, study, "slower")
+    assert "could not be validated" not in read("/")
