@@ -6,22 +6,38 @@ from typing import Any
 
 from tiletune.autotune.suites.experts import ExpertLayer, expert_layer
 from tiletune.autotune.suites.model_config import ModelConfig
+from tiletune.autotune.suites.module_names import EXPERTS, SHARED_EXPERTS
 from tiletune.autotune.values.catalog import builtin_schemas
 from tiletune.autotune.values.fields import Field
 
 
 @dataclass(frozen=True)
 class Operation:
-    """A shape but for its token count: `count_field` is to be `per_token` times that."""
+    """A shape but for its token count: `count_field` is to be `per_token` times that.
+
+    `module` is the name by which a `quantization_config` knows its weights, if it may have them quantised.
+    """
 
     name: str
     kernel: str
     fields: dict[str, Any]
     count_field: str = "m"
     per_token: int = 1
+    module: str | None = None
 
 
 Operations = Iterator[Operation]
+# Any other dense row has its own name in `self_attn`. No server quantises a router or the head.
+_MODULES = {
+    "router": None,
+    "lm_head": None,
+    "mlp_up": "mlp.up_proj",
+    "mlp_down": "mlp.down_proj",
+    "shared_up": SHARED_EXPERTS,
+    "shared_down": SHARED_EXPERTS,
+    "kv_proj": "self_attn.k_proj",
+    "kv_a_proj": "self_attn.kv_a_proj_with_mqa",
+}
 
 
 def llama(config: ModelConfig) -> Operations:
@@ -137,7 +153,7 @@ def expert_operations(layer: ExpertLayer, layout: str) -> Operations:
     sides = {"experts_up": (layer.up_width, layer.hidden), "experts_down": (layer.hidden, layer.width)}
     for name, (n, k) in sides.items():
         fields = {"groups": layer.experts, "n": n, "k": k, "layout": layout, "bias": layer.bias}
-        yield Operation(name, "grouped_gemm", fields, per_token=layer.top_k)
+        yield Operation(name, "grouped_gemm", fields, per_token=layer.top_k, module=EXPERTS)
     activations = next(f.choices for f in builtin_schemas()["experts"].fields if f.name == "activation")
     if layer.activation in activations:
         whole = {
@@ -145,11 +161,12 @@ def expert_operations(layer: ExpertLayer, layout: str) -> Operations:
             for name in ("experts", "top_k", "hidden", "width", "activation", "gated")
         }
         whole |= {"interleaved": layer.activation == "clamped_swiglu", "layout": layout, "bias": layer.bias}
-        yield Operation("experts", "experts", whole, count_field="tokens")
+        yield Operation("experts", "experts", whole, count_field="tokens", module=EXPERTS)
 
 
 def _linear(name: str, n: int, k: int, bias: bool = False, **more: Any) -> Operation:
-    return Operation(name, "gemm", {"n": n, "k": k, "layout": "nt", "bias": bias, **more})
+    fields = {"n": n, "k": k, "layout": "nt", "bias": bias, **more}
+    return Operation(name, "gemm", fields, module=_MODULES.get(name, f"self_attn.{name}"))
 
 
 def _rope(q_heads: int, kv_heads: int, head_dim: int, style: str) -> Operation:

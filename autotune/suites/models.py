@@ -7,8 +7,8 @@ from pathlib import Path
 from tiletune.autotune.suites.architectures import FAMILIES, Operation, expert_operations, family_of
 from tiletune.autotune.suites.entry import Entry, blaming
 from tiletune.autotune.suites.experts import expert_layer, has_experts
+from tiletune.autotune.suites.formats import in_formats
 from tiletune.autotune.suites.model_config import ModelConfig
-from tiletune.autotune.suites.quantization import quantization_of
 from tiletune.autotune.values.catalog import builtin_schemas
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.fields import Field
@@ -34,20 +34,15 @@ def model_suite(
         Field("--only", "str", choices=("experts",)).parse(only)
     config = ModelConfig.load(model, tp, ep)
     with blaming(config.source):
-        dtype, quantization = config.dtype(), quantization_of(config)
-        operations = _operations(config, only_experts=only is not None)
+        dtype = config.dtype()
+        operations, notes = in_formats(config, _operations(config, only_experts=only is not None))
     entries: dict[tuple[str, Shape], Entry] = {}
     for operation in operations:
         for count in counts:
             entry = _entry(operation, count, dtype, config.source)
             entries.setdefault((entry.kernel, entry.shape(builtin_schemas()[entry.kernel])), entry)
-    if quantization:
-        _log.warning(
-            "%s is quantised as %s, which the built-in kernels do not run: these are its shapes in %s",
-            config.source,
-            quantization,
-            dtype,
-        )
+    for note in notes:
+        _log.warning("%s: %s", config.source, note)
     return list(entries.values())
 
 

@@ -133,13 +133,73 @@ def test_any_other_family_gives_its_experts_and_says_what_was_left_out(tmp_path,
     assert "only the routed experts are listed" in caplog.text
 
 
-def test_the_command_says_what_is_tuned_in_place_of_a_quantised_format(tmp_path):
-    quantization = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    saved(tiny_config("mixtral"), tmp_path, quantization_config=quantization)
+def test_the_command_says_what_is_tuned_in_place_of_a_format_that_we_lack(tmp_path):
+    saved(tiny_config("mixtral"), tmp_path, quantization_config={"quant_method": "awq", "bits": 4})
     done = tiletune("tune", "--model", tmp_path, "--only", "experts", "--tokens", 1, "--dry-run")
     assert [json.loads(line).get("n") for line in done.stdout.splitlines()] == [88, 32, None]
-    assert "fp8 by blocks of 128×128" in done.stderr
-    assert "its shapes in bf16" in done.stderr
+    assert "int4 by channels (awq) here, so these are tuned in bf16: experts_up, experts_down" in done.stderr
+
+
+def formats(tmp_path, family, quantization, tp=1, **sizes):
+    config = AutoConfig.for_model(family, num_hidden_layers=4, **sizes)
+    entries = model_suite(saved(config, tmp_path, quantization_config=quantization), [1], tp)
+    return {entry.name.removesuffix("_t1"): entry.shape(builtin_schemas()[entry.kernel]) for entry in entries}
+
+
+BY_BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+WEIGHTS_ONLY = {
+    "quant_method": "compressed-tensors",
+    "config_groups": {"0": {"targets": ["Linear"], "weights": {"type": "float", "strategy": "channel"}}},
+}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "first", "others", "rows"),
+    [
+        (BY_BLOCKS, "fp8_128x128", "fp8_128x128", "fp8_1x128"),
+        ({"quant_method": "fbgemm_fp8"}, "fp8_row", "fp8_row", "fp8_row"),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8_2048xall", "fp8_matrix", "fp8_row"),
+        (WEIGHTS_ONLY, "fp8_row", "fp8_row", None),
+    ],
+)
+def test_fp8_rows_have_the_checkpoints_scales(tmp_path, caplog, quantization, first, others, rows):
+    shapes = formats(tmp_path, "deepseek_v3", quantization)
+    layer = shapes.pop("experts")
+    assert (layer["format"], layer.get("down_format", first)) == (first, others)
+    assert layer["quantize_rows"] == (rows is not None)
+    found = {name: (shape.get("format"), shape.get("a_format")) for name, shape in shapes.items()}
+    plain = dict.fromkeys(["router", "lm_head", "rope"], (None, None))
+    assert found == dict.fromkeys(shapes, (others, rows)) | plain | {"experts_up": (first, rows)}
+    assert not caplog.text
+
+
+def test_rows_that_the_file_leaves_out_stay_plain(tmp_path):
+    left_out = ["re:.*shared_experts", "model.layers.*.self_attn.q_a_proj", "model.layers.2.self_attn.o_proj"]
+    left_out += [f"model.layers.{layer}.mlp.down_proj" for layer in range(3)]
+    shapes = formats(tmp_path, "deepseek_v3", BY_BLOCKS | {"modules_to_not_convert": left_out})
+    plain = {name for name, shape in shapes.items() if "format" not in shape} - {"router", "lm_head", "rope"}
+    assert plain == {"shared_up", "shared_down", "q_a_proj", "o_proj_plain", "mlp_down"}
+    assert shapes["o_proj"]["format"] == "fp8_128x128"
+
+
+def test_of_gpt_oss_only_the_experts_are_mxfp4_and_a_share_has_whole_blocks(tmp_path, caplog):
+    shapes = formats(tmp_path, "gpt_oss", {"quant_method": "mxfp4"}, tp=8)
+    narrow = {name: shape["layout"] for name, shape in shapes.items() if shape.get("format") == "mxfp4"}
+    assert narrow == dict.fromkeys(["experts", "experts_up", "experts_down"], "nt")
+    assert (shapes["experts"]["width"], shapes["experts_up"]["n"], shapes["experts_down"]["k"]) == (
+        384,
+        768,
+        384,
+    )
+    assert "width of 360 is padded to 384" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("tp", "expected", "said"), [(4, "fp8_64x64", "cut to 64×64"), (16, None, "in bf16")]
+)
+def test_blocks_of_scales_that_tp_cuts_are_made_smaller(tmp_path, caplog, tp, expected, said):
+    assert formats(tmp_path, "qwen3_moe", BY_BLOCKS, tp)["experts"].get("format") == expected
+    assert said in caplog.text
 
 
 @pytest.mark.parametrize(
