@@ -111,11 +111,10 @@ def against_whole_space(engine: Engine, session: ShapeSession, deadline: float) 
             del rest[:BATCH]
     timed = race(session, [winner, *sorted(seen, key=seen.__getitem__)[:FINALISTS]])
     best = min((config for config in timed if config in seen), key=timed.__getitem__)
-    left = (
-        f"; the tiles left took {seen[rest[0].replace(first)] / timed[best]:.2f}× as long or more"
-        if rest
-        else ""
-    )
+    left = ""
+    if rest:
+        ratio = seen[rest[0].replace(first)] / timed[best]
+        left = "; the tiles left " + (f"took {ratio:.2f}× as long or more" if ratio < math.inf else "failed")
     print(
         f"{shape['tokens']:5} tokens: {timed[winner]:.1f} µs, {timed[winner] / timed[best]:.3f}× "
         f"the best of {len(seen)} of {len(space)}, {engine.describe(best)}{left}"
