@@ -47,6 +47,7 @@ def test_an_awkward_quantised_layer_is_right_every_way(name, way, device):
 @pytest.mark.parametrize("name", ["fp8-weights", "mxfp4", "fp8"])
 def test_gradients_pass_through_frozen_weights(name, device):
     (x, gate_up, down, ids, weights), options = small(name, device)
+    options["limit"] = 7.0  # out of reach: a value that rounding takes across it has another gradient
 
     def gradients(layer, dtype):
         def call(x, weights):
