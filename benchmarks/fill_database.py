@@ -4,6 +4,7 @@
 
 It writes through the store, as a sweep does. A tenth of the shapes also have a winner from an older
 environment, a twentieth have only that one and so are stale, and one in a hundred has a winner withdrawn.
+Only a few configurations are ever wrong, since such a one is lent to no other shape.
 """
 
 import argparse
@@ -35,6 +36,7 @@ DEVICE = Device("Made-up GPU", "sm_90", 132)
 LIMITS = Limits(3e12, 7e14, 4.0)
 OLD, NEW = Environment("3.6.0", "2.11.0", "13.0", "580"), Environment("3.8.0", "2.14.0", "13.0", "580")
 VERSION = "made-up"
+FAULTY = 4
 START = datetime(2026, 1, 1, tzinfo=UTC)
 FAILURES = {Status.UNFIT: "out of shared memory", Status.WRONG: "row 3 is wrong", Status.TIMEOUT: "no result"}
 
@@ -70,15 +72,17 @@ def legal_configs(schema: Schema, shape: Shape, count: int, rng: random.Random) 
     return list(found)
 
 
-def sweep(store: Store, study: Study, configs: list[Config], at: datetime, rng: random.Random) -> Winner:
+def sweep(
+    store: Store, study: Study, configs: list[Config], faulty: list[Config], at: datetime, rng: random.Random
+) -> Winner:
     """Stores as many trials as there are configurations, the last being the winner's final."""
     m, n, k = (study.shape[name] for name in "mnk")
     flops, moved = 2.0 * m * n * k, 2.0 * (m * k + m * n + study.shape.get("groups", 1) * n * k)
     best_us = (LIMITS.launch_us + 1e6 * max(flops / LIMITS.flops_per_s, moved / LIMITS.bytes_per_s)) * 1.2
     trials = []
     for config in configs[:-1]:
-        if trials and rng.random() < 0.1:
-            (status,) = rng.choices(list(FAILURES), (20, 1, 1))
+        if trials and (config in faulty or rng.random() < 0.1):
+            (status,) = rng.choices(list(FAILURES), (0, 1, 0) if config in faulty else (20, 0, 1))
             trials.append(Trial(config, status, detail=FAILURES[status], measured_at=at))
         else:
             latency_us = best_us * (1 + rng.expovariate(1.0) * bool(trials))
@@ -111,10 +115,12 @@ def fill(database: str, count: int, trials: int = 100) -> None:
             environments = [OLD, NEW] if index % 10 == 1 else [OLD] if index % 20 == 2 else [NEW]
             for environment in environments:
                 at = START + timedelta(days=30 * (environment == NEW), minutes=index)
-                configs = rng.sample(pools[schema.name], trials // len(environments))
-                winner = sweep(
-                    store, Study(schema.name, VERSION, shape, DEVICE, environment), configs, at, rng
-                )
+                pool = pools[schema.name]
+                faulty = pool[:FAULTY]
+                first = rng.choice(faulty if is_withdrawn(index) else pool[FAULTY:])
+                others = rng.sample([c for c in pool if c is not first], trials // len(environments) - 1)
+                study = Study(schema.name, VERSION, shape, DEVICE, environment)
+                winner = sweep(store, study, [first, *others], faulty, at, rng)
             if is_withdrawn(index):
                 withdraw(store, winner, at + timedelta(days=1))
 

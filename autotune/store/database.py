@@ -88,7 +88,7 @@ class Database:
             if connection.scalar(_CREATED_AT, {"id": run_id}) != created_at:
                 raise StoreError(
                     f"the database {self.location.name} was replaced during run {run_id}, which therefore "
-                    "stops. Its trials so far went to the earlier file: run it again for this one"
+                    "stops. Its trials so far went to the earlier file"
                 )
 
     def connected(self, writes: bool) -> AbstractContextManager[sa.Connection]:
