@@ -1,14 +1,31 @@
 """JSON responses, and the ETag that saves a client from reading one twice."""
 
+import asyncio
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import Any
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
-_PIECES_A_CHUNK = 256
+_CHUNK_BYTES = 65_536
+_WORTH_PACKING_BYTES = 2048
+
+
+class Piece:
+    """Part of a reply that is kept for long. A large one is kept compressed, in about a fifth of the room."""
+
+    __slots__ = ("size", "stored")
+
+    def __init__(self, text: str) -> None:
+        plain = text.encode("ascii")
+        self.size = len(plain)
+        self.stored = zlib.compress(plain, 1) if self.size >= _WORTH_PACKING_BYTES else plain
+
+    def plain(self) -> bytes:
+        return zlib.decompress(self.stored) if self.size >= _WORTH_PACKING_BYTES else self.stored
 
 
 class JsonResponse(Response):
@@ -25,16 +42,27 @@ def tagged(request: Request, document: Any) -> Response:
     return _unless_held(request, response, [response.body])
 
 
-def tagged_pieces(request: Request, pieces: Sequence[str]) -> Response:
+def tagged_pieces(request: Request, pieces: Sequence[Piece]) -> Response:
     """The same for a long JSON text in ASCII. It is never joined: many clients may be reading it at once."""
+    headers = {"Content-Length": str(sum(piece.size for piece in pieces))}
+    response = StreamingResponse(_sent(pieces), headers=headers, media_type=JsonResponse.media_type)
+    return _unless_held(request, response, (piece.stored for piece in pieces))
 
-    def chunks() -> Iterator[bytes]:
-        for at in range(0, len(pieces), _PIECES_A_CHUNK):
-            yield "".join(pieces[at : at + _PIECES_A_CHUNK]).encode("ascii")
 
-    headers = {"Content-Length": str(sum(map(len, pieces)))}
-    response = StreamingResponse(chunks(), headers=headers, media_type=JsonResponse.media_type)
-    return _unless_held(request, response, chunks())
+def _chunks(pieces: Sequence[Piece]) -> Iterator[bytes]:
+    start = size = 0
+    for end, piece in enumerate(pieces, 1):
+        size += piece.size
+        if size >= _CHUNK_BYTES or end == len(pieces):
+            yield b"".join(map(Piece.plain, pieces[start:end]))
+            start, size = end, 0
+
+
+async def _sent(pieces: Sequence[Piece]) -> AsyncIterator[bytes]:
+    """A plain iterator would be run in a thread, at a cost for every chunk."""
+    for chunk in _chunks(pieces):
+        yield chunk
+        await asyncio.sleep(0)
 
 
 def _unless_held(request: Request, response: Response, body: Iterable[bytes | memoryview]) -> Response:

@@ -14,6 +14,7 @@ from tiletune.autotune.values.stored import Snapshot, StudyRecord
 FORMAT = "tiletune"
 VERSION = 1
 E = TypeVar("E", bound=ExportEntry)
+T = TypeVar("T")
 _plain = json.JSONEncoder(check_circular=False).encode
 _canonical = json.JSONEncoder(check_circular=False, sort_keys=True, separators=(",", ":")).encode
 _with_floats = json.JSONDecoder(parse_int=float).decode
@@ -53,9 +54,9 @@ def _study_lines(content: dict[str, Any]) -> str:
     return _sealed(f'{_plain(content)[:-1]}, "trials": [\n{trials}\n]}}')
 
 
-def around(snapshot: Snapshot, studies: Iterable[str]) -> Iterator[str]:
+def around(snapshot: Snapshot, studies: Iterable[T]) -> Iterator[str | T]:
     """`to_text`, with texts from `study_text` in place of the snapshot's studies."""
-    sections = {
+    sections: dict[str, Iterable[str | T]] = {
         "kernels": (_entry_text(KernelEntry.of(kernel)) for kernel in snapshot.kernels.values()),
         "devices": (_entry_text(DeviceEntry.model_validate(device)) for device in snapshot.devices),
         "studies": studies,

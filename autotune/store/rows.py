@@ -41,6 +41,11 @@ def shape(text: str) -> Shape:
     return Shape(zip(map(sys.intern, fields), fields.values(), strict=True))
 
 
+@functools.lru_cache(1024)
+def _shared(text: Any) -> Any:
+    return text
+
+
 def many(connection: sa.Connection, query: sa.Select) -> Iterator[Any]:
     """The rows as named tuples, whose columns are read twenty times as fast as a Row's."""
     result = connection.execute(query)
@@ -79,9 +84,9 @@ def trial(row: sa.Row) -> Trial:
         latency_us=row.latency_us,
         spread=row.spread,
         error=row.error,
-        detail=row.detail,
-        check=row.checked_by,
-        timer=row.timer,
+        detail=_shared(row.detail),
+        check=_shared(row.checked_by),
+        timer=_shared(row.timer),
         yardstick_us=row.yardstick_us,
         clock_mhz=row.clock_mhz,
         throttle=row.throttle,

@@ -1,5 +1,6 @@
 """All winners at once, for programs that look them up in their own memory."""
 
+import functools
 import threading
 from typing import Annotated, Any, NamedTuple
 
@@ -11,14 +12,17 @@ from tiletune.autotune.store.snapshots import place
 from tiletune.autotune.store.store import Store
 from tiletune.autotune.values.records import Study
 from tiletune.service.models.common import Text
-from tiletune.service.responses import tagged_pieces
+from tiletune.service.responses import Piece, tagged_pieces
 
 router = APIRouter(tags=["records"])
 
 
+_shared_piece = functools.lru_cache(64)(Piece)
+
+
 class _Entry(NamedTuple):
     place: tuple[Any, ...]
-    text: str
+    text: Piece
 
 
 class _KernelExport:
@@ -30,7 +34,7 @@ class _KernelExport:
         self._position = Position()
         self._entries: dict[Study, _Entry] = {}
 
-    def texts(self) -> list[str]:
+    def texts(self) -> list[Piece]:
         with self._lock:
             since, position = self._store.follow(self._position)
             while position != self._position:
@@ -49,7 +53,7 @@ class _KernelExport:
             changes = self._store.changes(self._kernel, self._device, after)
             for study, record in changes.studies.items():
                 if record:
-                    self._entries[study] = _Entry(place(study), study_text(record))
+                    self._entries[study] = _Entry(place(study), Piece(study_text(record)))
                 else:
                     self._entries.pop(study, None)
             after = changes.next
@@ -63,12 +67,13 @@ class LatestExport:
         self._store = store
         self._parts: dict[tuple[str, str], _KernelExport] = {}
 
-    def pieces(self, kernel: str | None, device: str | None, studies: bool = True) -> list[str]:
+    def pieces(self, kernel: str | None, device: str | None, studies: bool = True) -> list[Piece]:
         """Every rank of a job asks at the same moment, and they share one copy of each study's text."""
         wanted = sorted(p for p in self._store.tuned(kernel) if device in (None, p[1])) if studies else []
         parts = [self._parts.setdefault(each, _KernelExport(self._store, *each)) for each in wanted]
         texts = [text for part in parts for text in part.texts()]
-        return list(around(self._store.snapshot_without_studies(kernel, device), texts))
+        whole = around(self._store.snapshot_without_studies(kernel, device), texts)
+        return [_shared_piece(each) if isinstance(each, str) else each for each in whole]
 
 
 @router.get("/v1/winners", response_model=dict[str, Any])

@@ -12,7 +12,7 @@ from tiletune.autotune.exchange.document import to_text
 from tiletune.autotune.store import tables
 from tiletune.autotune.values.records import Limits, Timing, Workload
 from tiletune.service.api.winners import LatestExport
-from tiletune.service.responses import tagged, tagged_pieces
+from tiletune.service.responses import Piece, tagged, tagged_pieces
 
 
 def afresh(store, kernel=None, device=None):
@@ -20,7 +20,7 @@ def afresh(store, kernel=None, device=None):
 
 
 def text(export, kernel=None, device=None):
-    return "".join(export.pieces(kernel, device))
+    return b"".join(piece.plain() for piece in export.pieces(kernel, device)).decode()
 
 
 def change_something(store, rng):
@@ -115,21 +115,25 @@ def test_only_a_changed_shape_is_read_again_and_the_other_texts_are_shared(store
     monkeypatch.setattr(store, "changes", lambda *question: read.append(changes(*question)) or read[-1])
     store.record(study(3), [passed(128)])
     pairs = zip(before, export.pieces(None, None), strict=True)
-    assert [old is new for old, new in pairs if '"trials"' in old] == [True, True, False, True, True]
+    assert [old is new for old, new in pairs if b'"trials"' in old.plain()] == [True, True, False, True, True]
     assert [list(each.studies) for each in read] == [[study(3)]]
 
 
 def test_a_long_reply_goes_out_in_chunks_with_the_headers_of_a_whole_one():
     scope, sent = {"type": "http", "headers": []}, []
-    pieces = ["[0", *(f",{number}" for number in range(1, 10_000)), "]"]
-    whole = tagged(Request(scope), list(range(10_000)))
+    texts = ["[0", *(f",{number}" for number in range(1, 50_000)), ",0" * 5000, "]"]
+    pieces = list(map(Piece, texts))
+    whole = tagged(Request(scope), [*range(50_000), *[0] * 5000])
 
     async def send(message):
         sent.append(message)
 
     asyncio.run(tagged_pieces(Request(scope), pieces)(scope, asyncio.Event().wait, send))
     chunks = [message["body"] for message in sent[1:]]
-    assert b"".join(chunks) == whole.body and max(map(len, chunks)) < len(whole.body) / 10
-    assert dict(sent[0]["headers"]) == dict(whole.raw_headers)
-    again = Request(scope | {"headers": [(b"if-none-match", whole.headers["etag"].encode())]})
+    assert b"".join(chunks) == whole.body and max(map(len, chunks)) < len(whole.body) / 4
+    assert len(pieces[-2].stored) < len(texts[-2]) / 5
+    headers = dict(sent[0]["headers"])
+    assert headers == dict(whole.raw_headers) | {b"etag": headers[b"etag"]}
+    again = Request(scope | {"headers": [(b"if-none-match", headers[b"etag"])]})
     assert tagged_pieces(again, pieces).status_code == 304
+    assert tagged_pieces(again, [*pieces[:-2], Piece(",1" * 5000), pieces[-1]]).status_code == 200
