@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import layers
 import torch
 from layer_peers import Contender
-from quantised_peers import PEERS, Product, deepgemm
+from quantised_peers import PEERS, Product, deepgemm, marlin
 
 import tiletune
 from tiletune.autotune.declare.runtime import INTERPRETING, describe
@@ -42,6 +42,7 @@ BF16 = "ours in bf16"
 _KERNELS = {"grouped_gemm": GROUPED_GEMM, "experts": EXPERTS}
 _LEAST_FP8_TOKENS = 32  # below which a layer's time is mostly that of its launches
 _MOST_KEPT, _KEPT_WITHIN = 2, 1.05
+_GPU_WORKERS = 8
 
 # For each case and peer: of each list of its settings, those that are worth trying, as text.
 Remembered = dict[str, dict[str, list[list[str]]]]
@@ -123,8 +124,12 @@ class Bench:
         )
 
     def compile_ahead(self, cases: list[Case]) -> None:
-        """DeepGEMM compiles only as it launches, so it needs processes that have the GPU."""
-        with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        """DeepGEMM and Marlin are compiled only as they launch, so they need processes that have the GPU."""
+        with concurrent.futures.ProcessPoolExecutor(
+            _GPU_WORKERS, multiprocessing.get_context("spawn")
+        ) as pool:
+            if any("Marlin" in PEERS.get((case.kernel, case.kind), ()) for case in cases):
+                pool.submit(compile_marlin)
 
             def with_triton_kernels() -> Iterator[Contender]:
                 for case in cases:
@@ -171,6 +176,13 @@ def compile_deepgemm(shape: Shape, setting: Any) -> None:
     contender = deepgemm(Product(a, weights, shape["ms"]))
     with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="relaxed"):
         contender.run(setting)
+
+
+def compile_marlin() -> None:
+    """For Hopper it comes as PTX, which takes the driver 20 s. The driver keeps the result on disk."""
+    ones = torch.ones(1, 256, 128, dtype=torch.bfloat16, device="cuda")
+    contender = marlin(Product(ones[0, :1], tiletune.MXFP4.quantize(ones), [1]))
+    contender.run(contender.settings[0][0])
 
 
 def show(cases: list[Case], results: Mapping[str, Mapping[str, float]], device_name: str) -> None:
