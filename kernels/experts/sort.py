@@ -5,7 +5,7 @@ slot, so every program can count that for itself: there are no atomics, and the 
 An id outside [0, experts), as expert parallelism gives to another device's experts, sorts last.
 
 While one program can read all slots at once, each expert has one. Beyond that, a first launch tallies the
-slots by chunks, and a program of the second compares a few slots with the rest of their chunk.
+slots by chunks, and a program of the second sorts one chunk and counts the others' slots from their tallies.
 """
 
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from tiletune.kernels.common.operators import kernel_operator
 from tiletune.kernels.common.step import Step
 
 FEW_SLOTS = (512, 4096)  # the sizes for which one launch is compiled
-_CHUNK, _SLOTS, _STEP = tl.constexpr(512), tl.constexpr(64), tl.constexpr(128)
+_CHUNK, _TALLIES_AT_ONCE = tl.constexpr(1024), tl.constexpr(16384)
 
 
 class Routing(NamedTuple):
@@ -77,35 +77,37 @@ def _sort_few(
 @triton.jit(do_not_specialize=["count"])
 def _tally(
     ids: tl.tensor,
-    below: tl.tensor,
+    tallies: tl.tensor,
     count: tl.tensor,
     EXPERTS: tl.constexpr,
     CHAINED: tl.constexpr,
     BINS: tl.constexpr,
 ) -> None:
-    """below[e, chunk] = how many of the chunk's slots chose an expert below e, for e up to EXPERTS + 1."""
+    """tallies[chunk, e] = how many of the chunk's slots chose expert e."""
     let_next_start(CHAINED)
-    chunk, bins = tl.program_id(0), tl.arange(0, BINS)
+    chunk = tl.program_id(0)
     counts = tl.histogram(_experts_of(ids, chunk * _CHUNK + tl.arange(0, _CHUNK), count, EXPERTS), BINS)
-    places = below + bins.to(tl.int64) * tl.num_programs(0) + chunk
-    tl.store(places, tl.cumsum(counts, 0) - counts, mask=bins <= EXPERTS + 1)
+    tl.store(tallies + chunk.to(tl.int64) * BINS + tl.arange(0, BINS), counts)
 
 
 @triton.jit
-def _in_chunks(below: tl.tensor, chunks: tl.tensor, expert: tl.tensor, chunk: tl.tensor) -> tl.tensor:
-    """How many slots have a lower expert, or the same one and lie before `chunk`."""
-    before = tl.zeros((_SLOTS, _STEP), tl.int32)
-    for first in range(0, chunks, _STEP):
-        other = first + tl.arange(0, _STEP)[None, :]
-        bound = (expert[:, None] + (other < chunk).to(tl.int32)).to(tl.int64)
-        before += tl.load(below + bound * chunks + other, mask=other < chunks, other=0)
-    return before
+def _add_up(tallies: tl.tensor, BINS: tl.constexpr) -> tl.tuple:
+    """Each expert's slots in all chunks, and in those before this program's."""
+    step: tl.constexpr = max(1, _TALLIES_AT_ONCE // BINS)
+    total, earlier = tl.zeros((BINS,), tl.int32), tl.zeros((BINS,), tl.int32)
+    for first in range(0, tl.num_programs(0), step):
+        chunk = first + tl.arange(0, step)[:, None]
+        places = tallies + chunk.to(tl.int64) * BINS + tl.arange(0, BINS)[None, :]
+        counts = tl.load(places, mask=chunk < tl.num_programs(0), other=0)
+        total += tl.sum(counts, 0)
+        earlier += tl.sum(tl.where(chunk < tl.program_id(0), counts, 0), 0)
+    return total, earlier
 
 
 @triton.jit(do_not_specialize=["count"])
 def _sort_many(
     ids: tl.tensor,
-    below: tl.tensor,
+    tallies: tl.tensor,
     offs: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
@@ -114,24 +116,20 @@ def _sort_many(
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     CHAINED: tl.constexpr,
+    BINS: tl.constexpr,
 ) -> None:
+    chunk, place, bins = tl.program_id(0), tl.arange(0, _CHUNK), tl.arange(0, BINS)
+    keys = tl.sort(_experts_of(ids, chunk * _CHUNK + place, count, EXPERTS) * _CHUNK + place)
+    expert, slot = keys // _CHUNK, chunk * _CHUNK + keys % _CHUNK
     wait_for_previous(CHAINED)
     let_next_start(CHAINED)
-    chunks = tl.cdiv(count, _CHUNK)
-    first = (tl.program_id(0) - (EXPERTS + _SLOTS - 1) // _SLOTS) * _SLOTS
-    if first < 0:  # the first programs write the offsets
-        group = tl.minimum(tl.program_id(0) * _SLOTS + tl.arange(0, _SLOTS), EXPERTS - 1)
-        tl.store(offs + group, tl.sum(_in_chunks(below, chunks, group, chunks), 1))
-    else:
-        slot, chunk = first + tl.arange(0, _SLOTS), first // _CHUNK
-        expert = _experts_of(ids, slot, count, EXPERTS)
-        before = _in_chunks(below, chunks, expert, chunk)
-        for start in range(chunk * _CHUNK, first + _SLOTS, _STEP):
-            other = start + tl.arange(0, _STEP)
-            same = _experts_of(ids, other, count, EXPERTS)[None, :] == expert[:, None]
-            before += (same & (other[None, :] < slot[:, None])).to(tl.int32)
-        routing = Routing(offs, positions, slots, tokens)
-        _assign(routing, slot, tl.sum(before, 1), expert < EXPERTS, slot < count, TOP_K)
+    total, earlier = _add_up(tallies, BINS)
+    if chunk == 0:
+        tl.store(offs + bins, tl.cumsum(total, 0), mask=bins < EXPERTS)
+    # Of the other chunks' slots, those of lower experts sort before, and the same expert's earlier ones.
+    others = total - tl.load(tallies + chunk.to(tl.int64) * BINS + bins)
+    row = place + tl.gather(tl.cumsum(others, 0) - others + earlier, expert, 0)
+    _assign(Routing(offs, positions, slots, tokens), slot, row, expert < EXPERTS, slot < count, TOP_K)
 
 
 def _allocate(ids: Tensor, experts: int) -> Routing:
@@ -145,21 +143,19 @@ class Sort:
     def __init__(self, ids: Tensor, experts: int, chained: bool = False) -> None:
         count, self._experts = ids.numel(), experts
         fixed = count, experts, max(ids.shape[1], 1), chained
-        self._tally, self._chunks = None, triton.cdiv(count, _CHUNK.value)
+        chunks, bins = triton.cdiv(count, _CHUNK.value), max(64, triton.next_power_of_2(experts + 1))
+        self._tally, self._tallies = None, (chunks, bins)
         if most := next((most for most in FEW_SLOTS if count <= most), 0):
             self._place = Step(_sort_few, experts + 1, *fixed, most, num_warps=4 if most < 2048 else 16)
         else:
-            bins = max(64, triton.next_power_of_2(experts + 2))
-            self._tally = Step(_tally, self._chunks, count, experts, chained, bins)
-            programs = triton.cdiv(experts, _SLOTS.value) + triton.cdiv(count, _SLOTS.value)
-            self._place = Step(_sort_many, programs, *fixed, num_warps=8, **chain_options(chained))
+            self._tally = Step(_tally, chunks, count, experts, chained, bins, num_warps=8)
+            self._place = Step(_sort_many, chunks, *fixed, bins, num_warps=8, **chain_options(chained))
 
     def __call__(self, ids: Tensor) -> Routing:
         ids, routing = ids.contiguous(), _allocate(ids, self._experts)
         if self._tally:
-            below = routing.offs.new_empty((self._experts + 2, self._chunks))
-            self._tally(ids, below)
-            self._place(ids, below, *routing)
+            self._tally(ids, tallies := routing.offs.new_empty(self._tallies))
+            self._place(ids, tallies, *routing)
         else:
             self._place(ids, *routing)
         return routing

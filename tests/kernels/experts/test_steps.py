@@ -47,7 +47,7 @@ def test_strided_ids_are_sorted(device):
 
 def test_slots_tallied_by_chunks_get_the_same_rows(device, monkeypatch):
     monkeypatch.setattr(sorting, "FEW_SLOTS", ())
-    assert_sorted(torch.randint(-1, 72, (400, 3), device=device), 70)
+    assert_sorted(torch.randint(-1, 72, (700, 3), device=device), 70)
 
 
 @pytest.mark.gpu
