@@ -137,9 +137,9 @@ def triton_kernels(layer: Layer, multiply: Callable[..., torch.Tensor] = multipl
         gate = FusedActivation(
             FnSpecs("swiglu", swiglu_fn, ("alpha", "limit")), (layer.alpha, layer.limit), 2
         )
-    # Its router takes the chosen experts, but makes their weights itself, by a softmax.
+    # Its router takes the chosen experts, which it shifts by in their own type, and makes their weights itself.
     logits = layer.x.new_zeros(len(layer.x), layer.down.shape[0], dtype=torch.float32)
-    logits, ids = logits.scatter_(1, layer.ids, layer.weights.float().log()), layer.ids.short()
+    logits, ids = logits.scatter_(1, layer.ids, layer.weights.float().log()), layer.ids.int()
 
     def call(first: Any, second: Any) -> torch.Tensor:
         data, gather, scatter = routing(logits, ids.shape[1], expt_indx=ids)
