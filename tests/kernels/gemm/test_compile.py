@@ -87,7 +87,7 @@ def test_large_stacks_keep_their_wgmmas_in_flight_and_gather_16_bytes_at_a_time(
     for launch in launches:
         assert launch.spills == 0 and launch.shared_bytes <= TARGETS["sm_90"].shared_bytes
         assert launch.sass.count("WARPGROUP.DEPBAR.LE gsb0, 0x1") == 2
-    assert [launch.sass.count("LDGSTS.E.BYPASS.128") for launch in launches] == [16, 0]
+    assert [launch.sass.count("LDGSTS.E.BYPASS.128") for launch in launches] == [32, 0]
 
 
 def main_loops(sass):

@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from tiletune.kernels.gemm.device.specialised import rings
 from tiletune.kernels.gemm.device.specialised.kernel import buffers_for
 from tiletune.kernels.gemm.device.specialised.rings import Stages
-from tiletune.kernels.gemm.device.specialised.stacked.loader import GATHERING_WARPS, Gather, Tiles, load
+from tiletune.kernels.gemm.device.specialised.stacked.loader import GATHERING_WARPS, Source, Tiles, load
 from tiletune.kernels.gemm.device.specialised.stacked.warpgroup import Result, multiply
 from tiletune.kernels.gemm.device.stacked import ANY_ALIGNMENT, STACK_UNSPECIALISED
 from tiletune.kernels.gemm.device.types import Factor, Matrix, Output, Variant
@@ -70,14 +70,14 @@ def specialised_stacked_kernel(
     lower = Result(out_tma, buffers_for(out_tma, BUFFERS), output, source_0)
     full, free = rings.barriers(V.stages, 1 + 32 * GATHERING_WARPS if gathers else 1)
     stages, board = Stages(a_ring, b_ring, full, free), rings.new_board()
-    a_gather, b_gather = Gather(a, a_2, a_index), Gather(b, b_1, b_index)
+    left, right = Source(a_tma, a, a_2, a_index), Source(b_tma, b, b_1, b_index)
     hopper.fence_async_shared()
     gl.warp_specialize(
         [
             (multiply, (upper, stages, board, 0, V)),
             (multiply, (lower, stages, board, 1, V)),
-            (load, (a_tma, b_tma, a_gather, b_gather, stages, board, work, V)),
+            (load, (left, right, stages, board, work, V)),
         ],
         [4, GATHERING_WARPS if gathers else 1],
-        [224, 56],
+        [216, 72] if gathers else [224, 56],
     )
