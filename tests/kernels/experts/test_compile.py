@@ -51,7 +51,7 @@ def test_the_gatherer_copies_16_bytes_at_a_time_and_each_of_its_threads_arrives(
         "_combine",
     ]
     first = launches[2]
-    assert first.name == "specialised_kernel" and first.spills <= 32
-    assert first.sass.count("LDGSTS.E") == first.sass.count("LDGSTS.E.BYPASS.128") == 16
+    assert first.name == "specialised_kernel" and first.spills == 0
+    assert first.sass.count("LDGSTS.E") == first.sass.count("LDGSTS.E.BYPASS.128") == 8
     assert "cp.async.mbarrier.arrive.noinc" in first.assembly
-    assert set(re.findall(r"mbarrier.init.*, (\d+);", first.assembly)) == {"65", "2", "1", "3"}
+    assert set(re.findall(r"mbarrier.init.*, (\d+);", first.assembly)) == {"129", "2", "1"}

@@ -2,7 +2,7 @@
 
 One program stays on each multiprocessor. Its loader warp runs ahead of two warpgroups, so one tile's loads
 overlap the last one's epilogue. It needs TMA for A (row-major), B and the output, 16-bit operands and K > 0.
-With a `row_index`, two more warps gather A's rows from `a`, and `a_tma` is None.
+With a `row_index`, the loader has four warps, which gather A's rows from `a`, and `a_tma` is None.
 The first of `counters` is the loaders', and each tile that is split has two more.
 """
 
@@ -79,32 +79,21 @@ def specialised_kernel(
     b_ring = buffers_for(b_tma, V.stages)
     upper = buffers_for(out_tma, 2)
     lower = buffers_for(out_tma, 2)
-    full, free = rings.barriers(V.stages, 1 + 32 * gatherer.WARPS if V.gathers else 1)
-    stages, board = Stages(a_ring, b_ring, full, free), rings.new_board(3 if V.gathers else 2)
+    full, free = rings.barriers(V.stages, 1 + 32 * gatherer.LOADER_WARPS if V.gathers else 1)
+    stages, board = Stages(a_ring, b_ring, full, free), rings.new_board()
     hopper.fence_async_shared()
     wait_for_previous(V.chained)
     let_next_start(V.chained)
-    if V.gathers:
-        (offsets_fall,) = gl.warp_specialize(
-            [
-                (multiply, (out_tma, stages, board, upper, output, scratch, 0, V)),
-                (multiply, (out_tma, stages, board, lower, output, scratch, 1, V)),
-                (load, (a_tma, b_tma, stages, board, work, V)),
-                (gatherer.gather, (Matrix(a, a_0, 1), row_index, k, stages, board, V)),
-            ],
-            [4, 1, gatherer.WARPS],
-            [224, 56, 56],
-        )
-    else:
-        (offsets_fall,) = gl.warp_specialize(
-            [
-                (multiply, (out_tma, stages, board, upper, output, scratch, 0, V)),
-                (multiply, (out_tma, stages, board, lower, output, scratch, 1, V)),
-                (load, (a_tma, b_tma, stages, board, work, V)),
-            ],
-            [4, 1],
-            [224, 56],
-        )
+    left = gatherer.Gathered(Matrix(a, a_0, 1), row_index) if V.gathers else a_tma
+    (offsets_fall,) = gl.warp_specialize(
+        [
+            (multiply, (out_tma, stages, board, upper, output, scratch, 0, V)),
+            (multiply, (out_tma, stages, board, lower, output, scratch, 1, V)),
+            (load, (left, b_tma, stages, board, work, V)),
+        ],
+        [4, gatherer.LOADER_WARPS if V.gathers else 1],
+        [216, 72] if V.gathers else [224, 56],
+    )
     if V.groups > 0:
         rows, columns = indices(0, 0, 16, 64, _ROWS_OF_16_BYTES)
         last = gl.where(offsets_fall, -1, gl.load(offs + (groups - 1) * offs_0))

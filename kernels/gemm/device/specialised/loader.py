@@ -1,4 +1,4 @@
-"""The loader warp: it chooses a program's tiles, and keeps the ring of stages full.
+"""The loader: it chooses a program's tiles, and keeps the ring of stages full.
 
 Programs that read the same operand at the same moment share one read of L2, so it pays to keep them in step:
 
@@ -22,7 +22,7 @@ from tiletune.kernels.gemm.device.schedule import (
     share_of,
     split_last_wave,
 )
-from tiletune.kernels.gemm.device.specialised import rings
+from tiletune.kernels.gemm.device.specialised import gatherer, rings
 from tiletune.kernels.gemm.device.specialised.renamed import tma_load
 from tiletune.kernels.gemm.device.specialised.rings import Board, Job, Stages
 from tiletune.kernels.gemm.device.types import Steps, Variant
@@ -47,17 +47,19 @@ class Tiles(NamedTuple):
 
 @gluon.jit
 def load(
-    a_tma: tma.tensor_descriptor,
+    a: tma.tensor_descriptor | gatherer.Gathered | None,
     b_tma: tma.tensor_descriptor,
     stages: Stages,
     board: Board,
     work: Tiles,
     V: Variant,
 ) -> None:
+    """`a` is None where another partition gathers it."""
     half: gl.constexpr = V.block_m // 2
+    gathers: gl.constexpr = V.gathers and a is not None
     table, row_tiles, offsets_fall = None, work.row_tiles, False
     if V.groups > 0:
-        lanes = gl.arange(0, V.lanes, gl.BlockedLayout([V.lanes // 32], [32], [1], [0]))
+        lanes = gl.arange(0, V.lanes, gl.BlockedLayout([V.lanes // 32], [32], [gl.num_warps()], [0]))
         table = read_groups(work.offs, work.offs_stride, lanes, work.groups, work.m, V)
         row_tiles, offsets_fall = count_row_tiles(table)
     column_tiles = gl.cdiv(work.n, V.block_n // V.per_output)
@@ -73,6 +75,8 @@ def load(
             beyond, part = divide(gl.program_id(0), parts)
             number, slices, steps = whole + beyond, parts, share_of(steps, part, parts)
         tile = locate(number, table, work.m, column_tiles, work.band, V)
+        if gathers:
+            starts = gatherer.look_up(a, tile.row, tile.end, V)
         count = steps.end - steps.first
         rings.announce(board, turn, Job(tile.group, tile.row, tile.column, tile.end, count, slices))
         column = tile.column - overhang(tile.column, work.n, V)
@@ -83,13 +87,15 @@ def load(
             if V.gathers:
                 mbarrier.expect(arrival, b_tma.block_type.nbytes)
             else:
-                mbarrier.expect(arrival, b_tma.block_type.nbytes + 2 * a_tma.block_type.nbytes, pred=both)
-                mbarrier.expect(arrival, b_tma.block_type.nbytes + a_tma.block_type.nbytes, pred=not both)
+                mbarrier.expect(arrival, b_tma.block_type.nbytes + 2 * a.block_type.nbytes, pred=both)
+                mbarrier.expect(arrival, b_tma.block_type.nbytes + a.block_type.nbytes, pred=not both)
             tma_load(b_tma, _corner(tile.group, at, column, V), arrival, stages.b.index(slot))
-            if not V.gathers:
-                tma_load(a_tma, ragged(tile.row, tile.end, at), arrival, stages.a.index(2 * slot))
+            if gathers:
+                gatherer.fetch(a, starts, at, work.k, stages, slot, V)
+            elif not V.gathers:
+                tma_load(a, ragged(tile.row, tile.end, at), arrival, stages.a.index(2 * slot))
                 lower = stages.a.index(2 * slot + 1)
-                tma_load(a_tma, ragged(tile.row + half, tile.end, at), arrival, lower, both)
+                tma_load(a, ragged(tile.row + half, tile.end, at), arrival, lower, both)
             slot, phase = rings.advance(slot, phase, V.stages)
         job += gl.num_programs(0)
         if V.schedule != "dealt":
