@@ -60,7 +60,7 @@ class Sorted:
         (experts, hidden, width), (tokens, top_k) = layer.down.shape, layer.ids.shape
         self._gate, self._chained, self._gathers = layer.gate, chained, config["gather"]
         self._sort = Sort(layer.ids, experts, chained)
-        self._copy = CopyRows(layer.x, tokens * top_k)
+        self._copy = CopyRows(layer.x, top_k, chained)
         self._quantize_x, self._quantize_inner = (
             _Quantize() if layer.quantizes_for(weights) else None for weights in (layer.gate_up, layer.down)
         )
@@ -89,7 +89,7 @@ class Sorted:
         if self._quantize_x:
             a: Operand = self._quantize_x(layer.x, index)
         else:
-            a = layer.x if index is None else self._copy(layer.x, index)
+            a = layer.x if index is None else self._copy(layer.x, routing.positions)
         gate = None if self._activate else self._gate
         activation = None if self._activate or gate else layer.activation
         operands = a, layer.gate_up.mT, routing.offs, layer.gate_up_bias

@@ -4,13 +4,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tiletune.kernels.common.chaining import chain_options, let_next_start, wait_for_previous
 from tiletune.kernels.common.launching import on_device
-from tiletune.kernels.common.numerics import narrow, widen
+from tiletune.kernels.common.numerics import narrow, only_if, widen
 from tiletune.kernels.common.step import Step
 from tiletune.kernels.epilogue.device import activate, gated
 from tiletune.kernels.gemm.problem import Gate
 
 _ROWS, _COLUMNS = tl.constexpr(8), tl.constexpr(256)
+_COPIED = tl.constexpr(1024)  # columns
 
 
 @triton.jit
@@ -25,21 +27,27 @@ def _programs(rows: int, width: int) -> int:
     return triton.cdiv(rows, _ROWS.value) * triton.cdiv(width, _COLUMNS.value)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
 def _copy(
     x: tl.tensor,
-    tokens: tl.tensor,
+    positions: tl.tensor,
     out: tl.tensor,
-    count: tl.tensor,
     x_0: tl.tensor,
     x_1: tl.tensor,
+    TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    row, first = _block(WIDTH)
-    column = first + tl.arange(0, _COLUMNS)[None, :]
-    token, inside = tl.load(tokens + row, mask=row < count, other=0), (row < count) & (column < WIDTH)
-    values = tl.load(x + token.to(tl.int64) * x_0 + column.to(tl.int64) * x_1, mask=inside)
-    tl.store(out + row * WIDTH + column, values, mask=inside)
+    """A token is read once, for all of its choices."""
+    across: tl.constexpr = (WIDTH + _COPIED - 1) // _COPIED
+    token = (tl.program_id(0) // across).to(tl.int64)
+    column = tl.program_id(0) % across * _COPIED + tl.arange(0, _COPIED)
+    values = tl.load(x + token * x_0 + column.to(tl.int64) * x_1, mask=column < WIDTH)
+    wait_for_previous(CHAINED)
+    let_next_start(CHAINED)
+    for choice in tl.range(TOP_K, loop_unroll_factor=max(1, min(TOP_K, 8))):
+        row = tl.load(positions + token * TOP_K + choice).to(tl.int64)
+        tl.store(out + row * WIDTH + column, values, mask=only_if(row >= 0, column < WIDTH))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -70,14 +78,15 @@ def _activate(
 
 
 class CopyRows:
-    """x[tokens], for an `x` like this and `count` rows."""
+    """Puts each token of an `x` like this at its choices' positions. Other devices' rows stay unwritten."""
 
-    def __init__(self, x: Tensor, count: int) -> None:
-        self._size = count, x.shape[1]
-        self._step = Step(_copy, _programs(*self._size), count, *x.stride(), x.shape[1])
+    def __init__(self, x: Tensor, top_k: int, chained: bool = False) -> None:
+        tokens, width = x.shape
+        self._size, programs = (tokens * top_k, width), tokens * triton.cdiv(width, _COPIED.value)
+        self._step = Step(_copy, programs, *x.stride(), top_k, width, chained, **chain_options(chained))
 
-    def __call__(self, x: Tensor, tokens: Tensor) -> Tensor:
-        self._step(x, tokens, out := x.new_empty(self._size))
+    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+        self._step(x, positions, out := x.new_empty(self._size))
         return out
 
 
@@ -92,11 +101,6 @@ class Activate:
     def __call__(self, before: Tensor) -> Tensor:
         self._step(before.contiguous(), out := before.new_empty(self._size))
         return out
-
-
-def copy_rows(x: Tensor, tokens: Tensor) -> Tensor:
-    with on_device(x.device):
-        return CopyRows(x, len(tokens))(x, tokens)
 
 
 def gate(before: Tensor, by: Gate | str) -> Tensor:

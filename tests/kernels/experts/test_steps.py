@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from tiletune.kernels.experts import sort as sorting
 from tiletune.kernels.experts.combine import combine, combine_operator
-from tiletune.kernels.experts.rows import copy_rows, gate
+from tiletune.kernels.experts.rows import CopyRows, gate
 from tiletune.kernels.experts.sort import sort, sort_operator
 from tiletune.kernels.gemm.problem import Gate
 
@@ -57,8 +57,9 @@ def test_many_tokens_are_sorted(device, count, experts):
 
 
 def test_rows_are_copied_from_their_tokens(device):
-    x, tokens = torch.randn(261, 5, device=device).T, torch.randint(5, (11,), device=device).int()
-    assert torch.equal(copy_rows(x, tokens), x[tokens])
+    x, ids = torch.randn(1030, 5, device=device).T, torch.randint(-1, 4, (5, 3), device=device)
+    offs, positions, _, tokens = sorting.sort(ids, 4)
+    assert torch.equal(CopyRows(x, 3)(x, positions)[: offs[-1]], x[tokens[: offs[-1]]])
 
 
 def assert_rounded_once(got, exact):
