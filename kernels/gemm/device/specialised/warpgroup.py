@@ -76,17 +76,21 @@ def add_slices(
     size: gl.constexpr = acc.shape[0] * acc.shape[1]
     tile = divide(gl.program_id(0), slices)[0]
     arrivals = scratch.counters + 1 + 2 * tile + HALF
-    layout: gl.constexpr = _sums_layout(V.block_n)
-    rows, columns = indices(0, 0, acc.shape[0], acc.shape[1], layout)
-    places = rows[:, None] * acc.shape[1] + columns[None, :]
     partials = on_16_bytes(scratch.partials) + HALF * size
-    gl.store(partials + gl.program_id(0) * (2 * size) + places, acc)
+    gl.store(_places(partials + gl.program_id(0) * (2 * size), V), acc)
     sync_warpgroup()  # one thread counts, for the stores of all
     is_last = draw(arrivals, slices, "acq_rel") == slices - 1
-    total = gl.zeros(acc.shape, gl.float32, layout)
+    total = gl.zeros(acc.shape, gl.float32, _sums_layout(V.block_n))
     for program in range(tile * slices, gl.where(is_last, (tile + 1) * slices, 0)):
-        total += gl.load(partials + program * (2 * size) + places, cache_modifier=".cg")
+        total += gl.load(_places(partials + program * (2 * size), V), cache_modifier=".cg")
     return total, is_last
+
+
+@gluon.jit
+def _places(corner: gl.tensor, V: Variant) -> gl.tensor:
+    """Of a slice's sums. Added one after the other, the columns' offsets go into the instructions."""
+    rows, columns = indices(0, 0, V.block_m // 2, V.block_n, _sums_layout(V.block_n))
+    return corner + rows[:, None] * V.block_n + columns[None, :]
 
 
 @gluon.constexpr_function
