@@ -137,7 +137,7 @@ def triton_kernels(layer: Layer, multiply: Callable[..., torch.Tensor] = multipl
         gate = FusedActivation(
             FnSpecs("swiglu", swiglu_fn, ("alpha", "limit")), (layer.alpha, layer.limit), 2
         )
-    # Its router takes the chosen experts, which it shifts by in their own type, and makes their weights itself.
+    # Its router takes the chosen experts, but makes their weights itself. In 16 bits its shifts overflow.
     logits = layer.x.new_zeros(len(layer.x), layer.down.shape[0], dtype=torch.float32)
     logits, ids = logits.scatter_(1, layer.ids, layer.weights.float().log()), layer.ids.int()
 

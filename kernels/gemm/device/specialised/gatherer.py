@@ -39,7 +39,7 @@ def _layout(vector: int, block_k: int, warps: int) -> gl.BlockedLayout:
 
 @gluon.jit
 def look_up(a: Gathered, row: gl.tensor, end: gl.tensor, V: Variant) -> gl.tuple:
-    """Where the rows of a tile's halves start, negative from `end` on. In vectors, each takes one register."""
+    """Where the rows of a tile's halves start, negative from `end` on. In vectors, each is one register."""
     half: gl.constexpr = V.block_m // 2
     vector: gl.constexpr = _vector(a.matrix.pointer.dtype.element_ty)
     upper = row + gl.arange(0, half, gl.SliceLayout(1, _layout(vector, V.block_k, gl.num_warps())))

@@ -47,14 +47,14 @@ class Tiles(NamedTuple):
 
 @gluon.jit
 def load(
-    a: tma.tensor_descriptor | gatherer.Gathered | None,
+    a: tma.tensor_descriptor,
     b_tma: tma.tensor_descriptor,
     stages: Stages,
     board: Board,
     work: Tiles,
     V: Variant,
 ) -> None:
-    """`a` is None where another partition gathers it."""
+    """Where A has an index, `a` is a `Gathered`, or None if another partition fetches it."""
     half: gl.constexpr = V.block_m // 2
     gathers: gl.constexpr = V.gathers and a is not None
     table, row_tiles, offsets_fall = None, work.row_tiles, False

@@ -82,7 +82,9 @@ def load(a: Source, b: Source, stages: Stages, board: Board, work: Tiles, V: Var
                 rows, ahead = ahead, _look_up(index, start + depth, end, run, V)
             if (start <= draws_at) & (draws_at < start + depth):
                 # With one address in all threads, ptxas would wait for the answer here.
-                drawn = gl.atomic_add(work.tickets + threads, threads * 0 + 1, mask=threads == 0, sem="relaxed")
+                drawn = gl.atomic_add(
+                    work.tickets + threads, threads * 0 + 1, mask=threads == 0, sem="relaxed"
+                )
             for i in gl.static_range(run):
                 if start + i * V.block_k < end:
                     mbarrier.wait(stages.free.index(slot), phase)
@@ -108,7 +110,9 @@ def _last_turns(work: Tiles) -> gl.tensor:
     lanes, base = _lanes(), gl.maximum(work.groups - _SORTED, 0)
     exists = base + lanes < work.groups
     ends = work.offs + (base + lanes) * work.offs_stride
-    lengths = gl.load(ends, exists, other=0) - gl.load(ends - work.offs_stride, exists & (base + lanes > 0), other=0)
+    lengths = gl.load(ends, exists, other=0) - gl.load(
+        ends - work.offs_stride, exists & (base + lanes > 0), other=0
+    )
     turns = lanes * 0
     for other in gl.static_range(_SORTED):
         length = gl.sum(gl.where(lanes == other, lengths, 0), 0)
