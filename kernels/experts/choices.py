@@ -26,8 +26,9 @@ from tiletune.kernels.experts.schema import (
     knobs_of,
     may_go_unsorted,
     objection,
+    weights_format,
 )
-from tiletune.kernels.gemm.schedules import SPECIALISED
+from tiletune.kernels.gemm.schedules import FP8_STEP, SPECIALISED
 from tiletune.kernels.gemm.schema import GROUPED
 from tiletune.kernels.gemm.tuning import choices
 
@@ -36,6 +37,7 @@ _CANDIDATES = 12  # for each GEMM
 # Gathering slows busy tensor cores by a tenth. Past this many columns, copying the rows costs less.
 _MOST_GATHERED_COLUMNS = 2048
 _BYTES_IN_FLIGHT = {"up": 96, "down": 40}  # the second launch loads a step ahead
+_FP8_WARPS = {"up": 2, "down": 8}
 _ROWWISE = {"schedule": "rowwise", "block_m": 1, "split_k": 1, "num_stages": 1, "band": 8, "tma": False}
 
 
@@ -52,6 +54,8 @@ def _named(step: str, knobs: Knobs) -> dict[str, Any]:
 
 def _rowwise(step: str, shape: Shape) -> list[Knobs]:
     """Best first: a thread has the right number of weights in flight, and few idle past the end of K."""
+    if weights_format(step, shape).kind == "fp8":
+        return _rowwise_fp8(step, shape)
     k, size = shape["hidden" if step == "up" else "width"], itemsize(shape["dtype"])
     rows = 1 + shape["gated"] if step == "up" else triton.next_power_of_2(shape["top_k"])
     ranked = []
@@ -64,6 +68,17 @@ def _rowwise(step: str, shape: Shape) -> list[Knobs]:
                 (steps * block_k / k + misfit + steps / 50 + block_n / 100, block_n, block_k, warps)
             )
     return [_ROWWISE | {"block_n": n, "block_k": k, "num_warps": w} for _, n, k, w in sorted(ranked)]
+
+
+def _rowwise_fp8(step: str, shape: Shape) -> list[Knobs]:
+    """Best first. A thread takes one run of 16 in about eight rows, which share the quantising of theirs."""
+    k = shape["hidden"] if step == "up" else shape["top_k"] * triton.cdiv(shape["width"], FP8_STEP) * FP8_STEP
+    ranked = []
+    for block_n, warps in itertools.product((2, 4, 8), (1, 2, 4, 8, 16)):
+        steps, rows = triton.cdiv(k, 512 * warps), block_n * (1 + shape["gated"] if step == "up" else 1)
+        misfit = abs(math.log2(rows / 8)) / 10 + abs(math.log2(warps / _FP8_WARPS[step])) / 2
+        ranked.append((steps * 512 * warps / k + misfit, block_n, warps))
+    return [_ROWWISE | {"block_n": n, "block_k": 512 * w, "num_warps": w} for _, n, w in sorted(ranked)]
 
 
 def _tiled(step: str, shape: Shape, device: Device, given: Knobs) -> Knobs:
@@ -82,6 +97,12 @@ def _first_in_waves(shape: Shape, device: Device) -> Knobs:
     # The gatherer needs as long for a step as the tensor cores do for the widest tile's.
     fills_device = triton.cdiv(gemm["m"], 128) * (gemm["n"] // 256) >= (device.multiprocessors or 1)
     widest = {"up_block_m": 128, "up_block_n": 256, "up_block_k": 64, "up_num_stages": 4}
+    if "a_format" in gemm:  # only the widest tile quantises its results, and its rows cost little to gather
+        return (
+            widest | {"up_block_k": FP8_STEP, "up_schedule": "specialised", "up_split_k": 1}
+            if fills_device
+            else {}
+        )
     is_busy = gemm["m"] >= 128 * gemm["groups"]
     return (widest if fills_device else {}) | {
         "up_split_k": 1,

@@ -30,7 +30,7 @@ GEMM_KNOBS = (
     "tma",
 )
 SWITCHES = ("sort", "gather", "fuse", "chain")
-_GEMM_SPACE = gemm.SPACE | {"num_warps": (*gemm.SPACE["num_warps"], 2)}
+_GEMM_SPACE = gemm.SPACE | {"num_warps": (*gemm.SPACE["num_warps"], 2, 16)}
 SPACE: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(SWITCHES, (True, False)),
     **{f"{step}_{knob}": _GEMM_SPACE[knob] for step in GEMMS for knob in GEMM_KNOBS},
@@ -56,10 +56,17 @@ def gemm_fields(step: str, shape: Shape) -> dict[str, Any]:
     return found
 
 
+def _has_unsorted_kernels(shape: Shape) -> bool:
+    up, down = (weights_format(step, shape) for step in GEMMS)
+    if up.kind == down.kind == "fp8":
+        return shape["hidden"] % 16 == shape["width"] % 16 == 0 and schedules.suits_rowwise(up, down)
+    return up.kind == down.kind == "plain"
+
+
 def may_go_unsorted(shape: Shape) -> bool:
     """Unsorted, an expert's weights are read again for each token that chose it."""
     slots = shape["tokens"] * shape["top_k"]
-    if 0 in (slots, shape["hidden"], shape["width"]) or "format" in shape or "down_format" in shape:
+    if 0 in (slots, shape["hidden"], shape["width"]) or not _has_unsorted_kernels(shape):
         return False
     is_few = shape["tokens"] <= 1 or 2 * slots <= shape["experts"]
     return is_few and shape["top_k"] <= _MOST_UNSORTED_CHOICES and slots <= _MOST_UNSORTED_SLOTS
@@ -76,8 +83,9 @@ def objection(config: Mapping[str, Any], shape: Shape) -> str | None:
     sort = is_sorted(config)
     if not sort and not may_go_unsorted(shape):
         return (
-            "sort=false needs plain weights; one token, or at most half as many choices in all as there are "
-            f"experts; and at most {_MOST_UNSORTED_CHOICES} choices for a token "
+            "sort=false needs weights that are plain, or FP8 in runs of 16; one token, "
+            "or at most half as many choices in all as there are experts; "
+            f"and at most {_MOST_UNSORTED_CHOICES} choices for a token "
             f"and {_MOST_UNSORTED_SLOTS} in all"
         )
     if not sort and not (config.get("gather", True) and config.get("fuse", True)):

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from tiletune.kernels.common.numerics import INTERPRETING
+
 LARGEST = tl.constexpr(448.0)
 
 
@@ -42,5 +44,31 @@ def magnitude_bits(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def scale_for(largest_bits: tl.tensor) -> tl.tensor:
     scale = tl.div_rn(largest_bits.to(tl.float32, bitcast=True), LARGEST)
-    least = tl.full((), 1 << 23, tl.int32).to(tl.float32, bitcast=True)  # the least normal f32
+    least = tl.cast(1 << 23, tl.int32).to(tl.float32, bitcast=True)  # the least normal f32
     return tl.where(scale < least, least, scale)
+
+
+@triton.jit
+def _larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def largest_bits(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    if INTERPRETING:  # it is slow at any but its own reductions
+        largest = tl.max(magnitude_bits(x), AXIS)
+    else:
+        largest = magnitude_bits(tl.reduce(tl.abs(x), AXIS, _larger))
+    return largest
+
+
+@triton.jit
+def over_scale(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """x / scale, rounded as a division is, in three instructions for each x that shares the scale."""
+    if INTERPRETING:  # its fma rounds twice
+        quotient = x / scale
+    else:
+        inverse = tl.div_rn(1.0, scale)
+        rough = x * inverse
+        quotient = tl.fma(tl.fma(-rough, scale, x), inverse, rough)
+    return quotient

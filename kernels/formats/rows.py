@@ -1,6 +1,7 @@
 """Quantising rows to FP8 in one launch."""
 
 import math
+from typing import Literal
 
 import torch
 import triton
@@ -8,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tiletune.autotune.declare.runtime import describe
+from tiletune.kernels.common.chaining import chain_options, let_next_start, wait_for_previous
 from tiletune.kernels.common.checks import FLOATS, check_tensor
 from tiletune.kernels.common.launching import on_device
 from tiletune.kernels.common.numerics import widen
@@ -19,6 +21,7 @@ from tiletune.kernels.formats.fields import count_blocks
 
 E4M3 = torch.float8_e4m3fn
 LARGEST, LEAST_SCALE = device.LARGEST.value, torch.finfo(torch.float32).tiny
+Chain = Literal["none", "after", "beside"]  # the launch before
 _ELEMENTS, _WIDEST = 2048, 4096  # that a program holds, and of one block
 
 
@@ -46,8 +49,11 @@ def _quantize(
     BLOCK: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
+    CHAIN: tl.constexpr,
 ) -> None:
     """A program takes HEIGHT of the `count` blocks. One that is wider than WIDTH is read twice."""
+    wait_for_previous(CHAIN == "after")
+    let_next_start(CHAIN != "none")
     across: tl.constexpr = (K + BLOCK - 1) // BLOCK
     block = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
     row, first = block // across, block % across * BLOCK
@@ -69,25 +75,37 @@ def _quantize(
         more = tl.load(reads + (at + place).to(tl.int64) * x_1, mask=at + place < length, other=0.0)
         narrow = narrow_to_fp8(tl.div_rn(widen(more), scale[:, None]), dtype)
         tl.store(writes + at, narrow, mask=at + place < length)
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        wait_for_previous(
+            CHAIN == "beside"
+        )  # so that the next launch, in waiting for this one, waits for both
 
 
 class QuantizeRows:
     """For matrices like `x`, on the current device. It makes `rows` rows: those of `x`, or of an index."""
 
-    def __init__(self, x: Tensor, rows: int, block: int | None) -> None:
+    def __init__(self, x: Tensor, rows: int, block: int | None, chain: Chain = "none") -> None:
         k = x.shape[1]
         self._sizes, self._scales = (rows, k), count_blocks((rows, k), (1, block))
         block = max(min(block or k, k), 1)
         width = min(triton.next_power_of_2(block), _WIDEST)
         height, count = max(_ELEMENTS // width, 1), math.prod(self._scales)
-        fixed = count, *x.stride(), k, block, height, width
-        self._step = Step(_quantize, triton.cdiv(count, height) if k else 0, *fixed)
+        fixed = count, *x.stride(), k, block, height, width, chain
+        self._step = Step(
+            _quantize, triton.cdiv(count, height) if k else 0, *fixed, **chain_options(chain != "none")
+        )
         self._dtype = E4M3 if has_fp8(x.device) else torch.uint8
 
-    def __call__(self, x: Tensor, index: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        values = x.new_empty(self._sizes, dtype=self._dtype)
-        allocate = x.new_empty if self._sizes[1] else x.new_ones
-        self._step(x, index, values, scales := allocate(self._scales, dtype=torch.float32))
+    def allocate(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        scales = x.new_empty if self._sizes[1] else x.new_ones
+        return x.new_empty(self._sizes, dtype=self._dtype), scales(self._scales, dtype=torch.float32)
+
+    def __call__(
+        self, x: Tensor, index: Tensor | None = None, into: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """One that runs beside a launch must `allocate` before it, or might be given that one's scratch."""
+        values, scales = into or self.allocate(x)
+        self._step(x, index, values, scales)
         return values if self._dtype == E4M3 else values.view(E4M3), scales
 
 

@@ -24,6 +24,7 @@ class Problem(NamedTuple):
 
     Only the expert layer asks for the rest. Row r of A is `a[rows[r]]`. A `gate` halves N, and leaves the
     epilogue only its bias. A `chained` launch starts while the one before is ending. Those two need tiles.
+    `out_scales` makes `out` FP8, where `scaled.can_quantize`.
     """
 
     a: Any  # a tensor, or FP8
@@ -42,6 +43,7 @@ class Problem(NamedTuple):
     b_index: Tensor | None = None
     gate: Gate | None = None
     chained: bool = False
+    out_scales: Tensor | None = None
 
     @property
     def m(self) -> int:
@@ -109,6 +111,8 @@ class Problem(NamedTuple):
 
     @property
     def result_dtype(self) -> torch.dtype:
+        if self.out_scales is not None:
+            return torch.float8_e4m3fn
         return output_dtype(self.out_dtype, self.out, self.dtype)
 
     @property

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from tiletune.autotune.values.dtypes import itemsize
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.mappings import Shape
-from tiletune.kernels.formats.fields import parse_format
+from tiletune.kernels.formats.fields import Format, formats_in
 
 
 class Knobs(NamedTuple):
@@ -66,7 +66,10 @@ _IN_WAVES = Schedule(
     knobs={"num_stages": _between(2, 16), "tma": _only(True), "swap": _only(False)},
     tiles=((128, 64), (128, 128), (128, 256), (256, 64), (256, 128)),
     needs_16_bits=True,
+    formats=("plain", "fp8"),
 )
+FP8_STEP = 128
+_FP8_BLOCKS = {"block_m": _only(128), "block_n": _powers_of_two(128, 256), "block_k": _only(FP8_STEP)}
 _EVERY_FORMAT = ("plain", "fp8", "mxfp4")
 SCHEDULES = {
     "tiled": Schedule("portable", splits="every tile", formats=_EVERY_FORMAT),
@@ -85,10 +88,23 @@ SCHEDULES = {
             "swap": _only(False),
         },
         needs_few_rows=True,
+        formats=("plain", "fp8"),
     ),
 }
 SPECIALISED = tuple(name for name, schedule in SCHEDULES.items() if schedule.kernel == "specialised")
 _UNSPLIT = {"split_k": _only(1)}
+
+
+def suits_scaled(rows: Format, weights: Format) -> bool:
+    """Whether both are FP8, and one scale holds for a row's step, and for 128 columns' or for all of K."""
+    (_, a_k), (b_n, b_k) = rows.block, weights.block
+    sides = (a_k, b_k, b_k and b_n)
+    return rows.kind == weights.kind == "fp8" and all((side or 0) % FP8_STEP == 0 for side in sides)
+
+
+def suits_rowwise(*formats: Format) -> bool:
+    """Whether one scale holds for the 16 weights that a thread sums at a time."""
+    return all((given.block[1] or 0) % 16 == 0 for given in formats)
 
 
 def objection(knobs: Mapping[str, Any], shape: Shape | None = None) -> str | None:
@@ -97,6 +113,11 @@ def objection(knobs: Mapping[str, Any], shape: Shape | None = None) -> str | Non
     if (schedule := SCHEDULES.get(name)) is None:
         return f"schedule must be one of {', '.join(SCHEDULES)}, not {name!r}"
     own = {**schedule.knobs, **(_UNSPLIT if schedule.splits == "nothing" else {})}
+    rows, weights = formats_in(shape or {})
+    if schedule.kernel == "specialised" and weights.kind == "fp8":
+        if not suits_scaled(rows, weights):
+            return f"schedule {name} needs FP8 rows with FP8 weights, in blocks that {FP8_STEP} divides"
+        own |= _FP8_BLOCKS
     for knob, values in (_USUAL | own).items():
         if knob in knobs and knobs[knob] not in values.members:
             needs = f"schedule {name} needs {knob} to be" if knob in own else f"{knob} must be"
@@ -105,15 +126,17 @@ def objection(knobs: Mapping[str, Any], shape: Shape | None = None) -> str | Non
         (knobs.get("block_m", m), knobs.get("block_n", n)) == (m, n) for m, n in schedule.tiles
     ):
         return f"schedule {name} needs one of the tiles {', '.join(f'{m}×{n}' for m, n in schedule.tiles)}"
-    if shape is not None and (kind := parse_format(shape.get("format")).kind) not in schedule.formats:
-        return f"schedule {name} does not take {kind} weights"
+    if shape is not None and weights.kind not in schedule.formats:
+        return f"schedule {name} does not take {weights.kind} weights"
     if shape is not None and schedule.needs_16_bits and itemsize(shape["dtype"]) != 2:
         return f"schedule {name} needs 16-bit operands"
     if shape is not None and schedule.needs_few_rows:
         # It reads the weights again for each row, 16 bytes at a time.
         most = shape.get("groups", 1) + 1
-        if shape["m"] > most or shape["k"] * itemsize(shape["dtype"]) % 16:
+        if shape["m"] > most or shape["k"] * (1 if weights.kind == "fp8" else itemsize(shape["dtype"])) % 16:
             return f"schedule {name} needs at most {most} rows, and a K that is a multiple of 16 bytes"
+        if not suits_rowwise(rows, weights):
+            return f"schedule {name} needs scales for blocks whose length along K is a multiple of 16"
     return None
 
 

@@ -88,6 +88,16 @@ def cuobjdump(binary, option):
         ).stdout
 
 
+def main_loops(sass):
+    """The instructions of the innermost loop around each wgmma."""
+    code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/ +(.*?) *;", sass)}
+    jumps = ((re.search(r"BRA.* 0x(\w+)", text), at) for at, text in code.items())
+    loops = [range(int(jump[1], 16), at + 1) for jump, at in jumps if jump]
+    around = ([loop for loop in loops if at in loop] for at, text in code.items() if "GMMA" in text)
+    inner = {min(found, key=len) for found in around if found}
+    return [text for at, text in code.items() if any(at in loop for loop in inner)]
+
+
 class _Driver:
     def __init__(self, target):
         self.target = target

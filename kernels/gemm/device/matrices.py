@@ -43,6 +43,12 @@ def scales_of(group: tl.tensor, first: Matrix, group_stride: tl.tensor) -> Matri
 
 
 @triton.jit
+def block_at(place: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Which block of scales holds `place`. A SIZE of 0 is the whole side."""
+    return place * 0 if SIZE == 0 else (tl.cast(place, tl.uint32) // SIZE).to(tl.int32)
+
+
+@triton.jit
 def block_of(of: Matrix, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Pointers. Offsets are 64 bits wide, for tensors of more than 2³¹ elements."""
     starts = of.pointer + rows.to(tl.int64)[:, None] * of.row_stride

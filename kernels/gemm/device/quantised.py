@@ -7,7 +7,7 @@ from tiletune.kernels.common.numerics import INTERPRETING, narrow, widen
 from tiletune.kernels.formats.device import widen_fp8
 from tiletune.kernels.gemm.device.gate import weight_columns
 from tiletune.kernels.gemm.device.loads import load_a, load_b
-from tiletune.kernels.gemm.device.matrices import block_of
+from tiletune.kernels.gemm.device.matrices import block_at, block_of
 from tiletune.kernels.gemm.device.mxfp4.portable import load_mxfp4
 from tiletune.kernels.gemm.device.types import Matrix, Product, Steps, Tile, Variant
 
@@ -42,7 +42,10 @@ def multiply_quantised(
                     left = widen_fp8(left).to(tl.float32) * of_a
                 acc = _dot(widen(left), widen_fp8(right).to(tl.float32) * of_b, acc, V)
             elif V.scaling == "steps":
-                factor = _of_columns(b.scales, at, columns, has_column, V)
+                if V.per_output == 1 and V.b_scale_n % V.block_n == 0:  # one scale serves the tile
+                    factor = _of_columns(b.scales, at, tile.column + tl.arange(0, 1), None, V)
+                else:
+                    factor = _of_columns(b.scales, at, columns, has_column, V)
                 if V.a_format == "fp8":
                     factor = factor * _of_rows(a.scales, rows, has_row, at, V)
                 acc += _unscaled(left, right, None, V) * factor
@@ -75,11 +78,6 @@ def _dot(left: tl.tensor, right: tl.tensor, acc: tl.tensor, V: Variant) -> tl.te
 
 
 @triton.jit
-def _block_at(place: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    return place * 0 if SIZE == 0 else place // SIZE
-
-
-@triton.jit
 def _scales(
     of: Matrix,
     rows: tl.tensor,
@@ -90,16 +88,16 @@ def _scales(
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """One for each element."""
-    pointers = block_of(of, _block_at(rows, HEIGHT), _block_at(columns, WIDTH))
+    pointers = block_of(of, block_at(rows, HEIGHT), block_at(columns, WIDTH))
     return tl.load(pointers, mask=has_row[:, None] & has_column[None, :], other=0.0)
 
 
 @triton.jit
 def _of_rows(of: Matrix, rows: tl.tensor, has_row: tl.tensor, at: tl.tensor, V: Variant) -> tl.tensor:
     """A's scales for one step, to broadcast over the sums."""
-    first = of.pointer + tl.cast(_block_at(at, V.a_scale_k), tl.int64) * of.column_stride
+    first = of.pointer + tl.cast(block_at(at, V.a_scale_k), tl.int64) * of.column_stride
     scales = tl.load(
-        first + _block_at(rows, V.a_scale_m).to(tl.int64) * of.row_stride, mask=has_row, other=0.0
+        first + block_at(rows, V.a_scale_m).to(tl.int64) * of.row_stride, mask=has_row, other=0.0
     )
     return scales[None, :] if V.swap else scales[:, None]
 
@@ -108,7 +106,7 @@ def _of_rows(of: Matrix, rows: tl.tensor, has_row: tl.tensor, at: tl.tensor, V: 
 def _of_columns(
     of: Matrix, at: tl.tensor, columns: tl.tensor, has_column: tl.tensor, V: Variant
 ) -> tl.tensor:
-    first = of.pointer + tl.cast(_block_at(at, V.b_scale_k), tl.int64) * of.row_stride
-    pointers = first + _block_at(columns, V.b_scale_n).to(tl.int64) * of.column_stride
-    scales = tl.load(pointers, mask=has_column, other=0.0)
+    first = of.pointer + tl.cast(block_at(at, V.b_scale_k), tl.int64) * of.row_stride
+    pointers = first + block_at(columns, V.b_scale_n).to(tl.int64) * of.column_stride
+    scales = tl.load(pointers) if has_column is None else tl.load(pointers, mask=has_column, other=0.0)
     return scales[:, None] if V.swap else scales[None, :]

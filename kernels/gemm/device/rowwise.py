@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 
 from tiletune.kernels.common.numerics import widen
-from tiletune.kernels.gemm.device.matrices import block_of, matrix, multiple, weights_of
+from tiletune.kernels.gemm.device.matrices import block_of, matrix, multiple, scales_of, weights_of
+from tiletune.kernels.gemm.device.rowwise_fp8 import multiply_fp8
 from tiletune.kernels.gemm.device.store import finish, no_group, within
 from tiletune.kernels.gemm.device.types import (
     UNSPECIALISED,
@@ -34,6 +35,8 @@ def rowwise_kernel(
     beta: tl.tensor,
     offs: tl.tensor,
     row_index: tl.tensor,
+    a_scales: tl.tensor,
+    b_scales: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
@@ -52,6 +55,11 @@ def rowwise_kernel(
     offs_0: tl.tensor,
     alpha_0: tl.tensor,
     beta_0: tl.tensor,
+    a_scales_0: tl.tensor,
+    a_scales_1: tl.tensor,
+    b_scales_0: tl.tensor,
+    b_scales_1: tl.tensor,
+    b_scales_2: tl.tensor,
     V: Variant,
 ) -> None:
     output = Output(
@@ -67,11 +75,20 @@ def rowwise_kernel(
     rows, columns = row + tl.arange(0, 1), column + tl.arange(0, V.block_n)
     group = _group_of(row, offs, offs_0, groups, V) if V.groups > 0 else row * 0
     if group < groups:
-        left = Operand(matrix(a, a_0, a_1, V.a_unit, V.a_align), None)
-        right = Operand(weights_of(group, Matrix(b, b_1, b_2), b_0, V), None)
-        acc = _multiply(
-            Product(left, right, n, k), tl.load(row_index + rows) if V.gathers else rows, columns, V
+        of_a = None if a_scales is None else Matrix(a_scales, a_scales_0, a_scales_1)
+        of_b = (
+            None
+            if b_scales is None
+            else scales_of(group, Matrix(b_scales, b_scales_1, b_scales_2), b_scales_0)
         )
+        left = Operand(matrix(a, a_0, a_1, V.a_unit, V.a_align), None, None, of_a)
+        product = Product(
+            left, Operand(weights_of(group, Matrix(b, b_1, b_2), b_0, V), None, None, of_b), n, k
+        )
+        if V.b_format == "fp8":
+            acc = multiply_fp8(product, tl.load(row_index + row) if V.gathers else row, column, V)
+        else:
+            acc = _multiply(product, tl.load(row_index + rows) if V.gathers else rows, columns, V)
         finish(acc, output, Tile(group, row, column, m), V)
     else:
         value = no_group(group > groups, out.dtype.element_ty)

@@ -33,7 +33,7 @@ def facts_of(x: Any) -> Any:
 
 def _key(problem: Problem, grouped: bool, config: Mapping[str, Any] | None) -> tuple[Any, ...]:
     # Quicker than by name.
-    a, b, offs, bias, source, alpha, beta, activation, out_dtype, out, _, rows, a_index, b_index, _, _ = (
+    a, b, offs, bias, source, alpha, beta, activation, out_dtype, out, _, rows, a_index, b_index, _, _, _ = (
         problem
     )
     return (

@@ -11,7 +11,7 @@ from torch import Tensor
 from tiletune.kernels.common.launching import is_current, mark_written, on_device
 from tiletune.kernels.common.relaunch import can_relaunch, is_watched
 from tiletune.kernels.gemm.arguments import check_apart, check_problem, part_options, split_list
-from tiletune.kernels.gemm.launch import listed, portable, rowwise, specialised, stacked
+from tiletune.kernels.gemm.launch import listed, portable, rowwise, scaled, specialised, stacked
 from tiletune.kernels.gemm.launch.plan import Plan
 from tiletune.kernels.gemm.problem import Problem
 from tiletune.kernels.gemm.schedules import SCHEDULES, Knobs, check_knobs, check_stack_knobs
@@ -29,7 +29,8 @@ def make_plan(problem: Problem, knobs: Knobs) -> Plan:
     if problem.is_stacked:
         return stacked.plan(problem, knobs)
     kernel = SCHEDULES[knobs.schedule].kernel
-    supports, plan = _KERNELS[kernel]
+    is_scaled = kernel == "specialised" and problem.b_format.kind == "fp8"
+    supports, plan = (scaled.supports, scaled.plan) if is_scaled else _KERNELS[kernel]
     if problem.b_format.kind in SCHEDULES[knobs.schedule].formats and supports(problem, knobs):
         return plan(problem, knobs)
     # Tiled needs no more shared memory than the winner did, but would split all tiles, not a last wave.

@@ -49,6 +49,26 @@ ROWWISE = tuple(
         *((4, 1024, 4), (2, 2048, 4), (2, 4096, 4), (1, 8192, 8)),
     )
 )
+# What a call falls back on: few, so that choosing is quick and a model needs few compiles.
+_DEFAULTS = (
+    Tiling(16, 64, 64, 4, 7, swap=True),
+    Tiling(16, 64, 128, 4, 5, swap=True),
+    Tiling(16, 64, 128, 4, 10, swap=True),
+    Tiling(16, 128, 128, 4, 3, swap=True),
+    Tiling(32, 64, 128, 4, 4, swap=True),
+    Tiling(32, 128, 64, 4, 5, swap=True),
+    Tiling(64, 32, 128, 4, 9),
+    Tiling(64, 64, 128, 4, 7),
+    Tiling(64, 128, 128, 4, 4),
+    Tiling(64, 128, 64, 4, 4),
+    Tiling(128, 128, 64, 8, 3),
+    Tiling(128, 128, 64, 8, 6, schedule="specialised"),
+    Tiling(128, 128, 128, 8, 3, schedule="specialised"),
+    *(Tiling(128, 256, 64, 8, 4, schedule=schedule) for schedule in SPECIALISED),
+    Tiling(128, 128, 32, 8, 3),
+    Tiling(64, 64, 32, 4, 3),
+    Tiling(32, 32, 32, 4, 2),
+)
 
 
 def sizes_of(shape: Shape) -> list[tuple[int, int, int]]:
@@ -67,6 +87,10 @@ def bytes_of(shape: Shape, sizes: list[tuple[int, int, int]]) -> int:
 
 class Work:
     """A shape as the model sees it: problems of M×N×K, on a device."""
+
+    rowwise: tuple[Tiling, ...] = ROWWISE
+    defaults: tuple[Tiling, ...] = _DEFAULTS
+    drift = _DRIFT
 
     def __init__(self, shape: Shape, device: Device) -> None:
         self.listed = "ns" in shape
@@ -140,11 +164,23 @@ class Work:
         elements = (t.block_m + t.block_n) * t.block_k
         return elements / _LONE_ELEMENTS * max(1.0, elements / (32 * t.num_warps) / _MOST_LONE_ELEMENTS) ** 2
 
+    def math_us(self, t: Tiling) -> float:
+        """For one step. A narrow tile keeps the tensor cores waiting for shared memory."""
+        return (
+            t.block_m * t.block_n * t.block_k / self.macs * max(1.0, 0.78 + 19 / t.block_m + 19 / t.block_n)
+        )
+
+    def rowwise_instructions(self, t: Tiling) -> float:
+        """A thread's, for each of its places along K."""
+        return 1.8 + 4.1 * t.block_n
+
     def rowwise_us(self, t: Tiling) -> float:
         rows, (_, n, k) = sum(m for m, _, _ in self.sizes), self.largest
         steps, each = math.ceil(k / t.block_k), t.block_k / (32 * t.num_warps)
-        instructions = rows * n / t.block_n * t.num_warps * (140 + steps * each * (1.8 + 4.1 * t.block_n))
-        busy_us = max(instructions / _INSTRUCTIONS, rows * n * k * self.size / _UNSHARED_BYTES)
+        instructions = (
+            rows * n / t.block_n * t.num_warps * (140 + steps * each * self.rowwise_instructions(t))
+        )
+        busy_us = max(instructions / _INSTRUCTIONS, rows * n * k * self.b_size / _UNSHARED_BYTES)
         # With no pipeline, each further step waits for memory again.
         return 4.6 + max(busy_us / self.multiprocessors, self.bytes / _STREAMED_BYTES) + 0.3 * (steps - 1)
 
@@ -161,16 +197,14 @@ class Work:
             turns += 1 / min(split, self.multiprocessors // left) if left else 0
         room = min(self.shared_bytes // (t.num_stages * stage_bytes), 32_768 // area, 32 // t.num_warps)
         together = max(1, min(turns, room)) if t.schedule == "tiled" else 1
-        # A narrow tile keeps the tensor cores waiting for shared memory.
-        math_us = area * t.block_k / self.macs * max(1.0, 0.78 + 19 / t.block_m + 19 / t.block_n)
-        load_us = self.load_us(t)
+        math_us, load_us = self.math_us(t), self.load_us(t)
         wait_us = _LOAD_US / (min(t.num_stages - 1, steps) * together or 1)
         ends_us = (_ENDS_US + area / 2e4) / together * {"tiled": 1.0, "persistent": 0.6}.get(t.schedule, 0.35)
         busy_us = turns * (steps * (max(math_us, load_us, wait_us) + 0.1 * wait_us) + ends_us)
         if t.schedule == "specialised" and turns > 1:  # it skips the empty half of a group's last tile
             busy_us *= 0.3 + 0.35 * self.tiles(t.block_m // 2, t.block_n)[0] / tiles
         # Programs that drift apart share less of what they read, and keeping them together costs a wait.
-        busy_us = busy_us * _DRIFT.get(t.schedule, 1.0) + 0.45 * turns * (t.schedule == "lockstep")
+        busy_us = busy_us * self.drift.get(t.schedule, 1.0) + 0.45 * turns * (t.schedule == "lockstep")
         memory_us = self.bytes / _MEMORY_BYTES * (1.02 if t.block_k * self.size < 256 else 1.0)  # short runs
         rows = min(t.block_m, self.largest[0])
         reduce_us = 0.0 if split == 1 else _MEET_US + (2 + split / 16) * rows * t.block_n * 4 / _L2_BYTES
@@ -196,7 +230,7 @@ class Work:
             if m * n <= 32_768 and n >= 32 and is_deep and (m + n) * k * self.size >= 8192:
                 for kind in self._kinds(m, n, k):
                     yield from (kind._replace(num_stages=stages) for stages in self.depths(kind))
-        yield from ROWWISE
+        yield from self.rowwise
 
     def _kinds(self, m: int, n: int, k: int) -> Iterator[Tiling]:
         """The ways to run one size of tile, each with its depth still to be chosen."""

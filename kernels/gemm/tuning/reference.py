@@ -87,11 +87,12 @@ def tolerance(shape: Shape) -> float:
     """Relative to an element's scale: the one rounding of the output, and the error of a sum in f32.
 
     That error walks like the root of K, and drifts with K, since tensor cores truncate after each 16 terms.
-    TF32 also drops 13 bits of each operand. The FP8 tensor cores keep about 14 bits of each 128 terms' sum.
+    TF32 also drops 13 bits of each operand. The FP8 tensor cores keep about 14 bits of each 128 terms' sum,
+    which leaves the worst of millions of elements 2.5e-3 off.
     """
     k = max(shape["ks"]) if "ks" in shape else shape["k"]
     summing = torch.finfo(torch.float32).eps * (16 + 4 * math.sqrt(k) + k / 8)
-    summing += 2.0**-9 if "a_format" in shape else 0.0
+    summing += 2.0**-8 if "a_format" in shape else 0.0
     return (
         0.51 * torch.finfo(torch_dtype(shape["out_dtype"])).eps + summing + (6e-3 if shape["tf32"] else 0.0)
     )

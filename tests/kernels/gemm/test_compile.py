@@ -5,7 +5,7 @@ import torch
 import triton
 
 import tiletune
-from support.cross_compile import TARGETS, cross_compile
+from support.cross_compile import TARGETS, cross_compile, main_loops
 from support.gemm import PATHS, STACK_PATHS, operands
 from tiletune.kernels.experts.backward_steps import through_gate
 from tiletune.kernels.gemm.launch import cache
@@ -88,16 +88,6 @@ def test_large_stacks_keep_their_wgmmas_in_flight_and_gather_16_bytes_at_a_time(
         assert launch.spills == 0 and launch.shared_bytes <= TARGETS["sm_90"].shared_bytes
         assert launch.sass.count("WARPGROUP.DEPBAR.LE gsb0, 0x1") == 2
     assert [launch.sass.count("LDGSTS.E.BYPASS.128") for launch in launches] == [32, 0]
-
-
-def main_loops(sass):
-    """The instructions of the innermost loop around each wgmma."""
-    code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/ +(.*?) *;", sass)}
-    jumps = ((re.search(r"BRA.* 0x(\w+)", text), at) for at, text in code.items())
-    loops = [range(int(jump[1], 16), at + 1) for jump, at in jumps if jump]
-    around = ([loop for loop in loops if at in loop] for at, text in code.items() if "HGMMA" in text)
-    inner = {min(found, key=len) for found in around if found}
-    return [text for at, text in code.items() if any(at in loop for loop in inner)]
 
 
 def test_hopper_paths_use_tma_and_wgmma_without_spills():

@@ -27,7 +27,7 @@ def test_every_candidate_and_default_lies_in_the_declared_space():
     shapes = [entry.shape(GROUPED) for entry in read_suite("moe")][::3]
     configs = {config for shape in shapes for config in choices.shortlist(shape, H100)}
     work = model.Work(shapes[0], H100)
-    configs |= {work.config(tiling, 1) for tiling in (*model.ROWWISE, *choices._DEFAULTS)}
+    configs |= {work.config(tiling, 1) for tiling in (*work.rowwise, *work.defaults)}
     assert {
         (knob, v) for config in configs for knob, v in config.items() if v not in GROUPED.space[knob]
     } == set()

@@ -95,6 +95,11 @@ def specialised_kernel(
         [216, 72] if V.gathers else [224, 56],
     )
     if V.groups > 0:
-        rows, columns = indices(0, 0, 16, 64, _ROWS_OF_16_BYTES)
-        last = gl.where(offsets_fall, -1, gl.load(offs + (groups - 1) * offs_0))
-        fill_rest(aligned(output.matrix, V), last, m, n, rows, columns, V)
+        fill_rows_left(output, work, offsets_fall, V)
+
+
+@gluon.jit
+def fill_rows_left(output: Output, work: Tiles, offsets_fall: gl.tensor, V: Variant) -> None:
+    rows, columns = indices(0, 0, 16, 64, _ROWS_OF_16_BYTES)
+    last = gl.where(offsets_fall, -1, gl.load(work.offs + (work.groups - 1) * work.offs_stride))
+    fill_rest(aligned(output.matrix, V), last, work.m, work.n, rows, columns, V)

@@ -147,5 +147,5 @@ def has_rows(row: gl.tensor, end: gl.tensor, V: Variant) -> gl.tensor:
 @gluon.jit
 def overhang(column: gl.tensor, n: gl.tensor, V: Variant) -> gl.tensor:
     """How far left of `column` B is read. TMA is slow out of bounds, and one slow tile holds up its wave."""
-    grain: gl.constexpr = V.block_n // 2 if V.a_format == "fp8" else 64  # half a tile shares a scale
+    grain: gl.constexpr = 128 if V.a_format == "fp8" else 64  # so many columns share a scale
     return gl.minimum(gl.maximum(column + V.block_n // V.per_output - n, 0), column) & -grain
