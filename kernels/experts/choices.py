@@ -7,7 +7,7 @@ first GEMM, its second, and its switches, in turn. The GEMM's cost model ranks t
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import triton
@@ -26,11 +26,12 @@ from tiletune.kernels.experts.schema import (
     knobs_of,
     may_go_unsorted,
     objection,
+    unsorted_schedule,
     weights_format,
 )
 from tiletune.kernels.gemm.schedules import FP8_STEP, SPECIALISED
 from tiletune.kernels.gemm.schema import GROUPED
-from tiletune.kernels.gemm.tuning import choices
+from tiletune.kernels.gemm.tuning import choices, mxfp4
 
 Knobs = Mapping[str, Any]
 _CANDIDATES = 12  # for each GEMM
@@ -81,6 +82,13 @@ def _rowwise_fp8(step: str, shape: Shape) -> list[Knobs]:
     return [_ROWWISE | {"block_n": n, "block_k": 512 * w, "num_warps": w} for _, n, w in sorted(ranked)]
 
 
+def _unsorted(step: str, shape: Shape, device: Device) -> Sequence[Knobs]:
+    """Best first."""
+    if unsorted_schedule(shape) == "direct":
+        return mxfp4.ranked(_gemm_shape(step, shape), device, {"schedule": "direct", "block_m": 8})
+    return _rowwise(step, shape)
+
+
 def _tiled(step: str, shape: Shape, device: Device, given: Knobs) -> Knobs:
     gemm = _gemm_shape(step, shape)
     knobs = choices.default(gemm, device, given)
@@ -118,13 +126,18 @@ def default(shape: Shape, device: Device, given: Knobs) -> Config:
     sort = is_sorted(given)
     if not given.keys() - {"chain"} and shape["layout"] == "nt" and not device.simulated:
         seldom_shared = shape["tokens"] == 1 or 4 * shape["tokens"] * shape["top_k"] <= shape["experts"]
-        sort = not (seldom_shared and may_go_unsorted(shape))
+        has_kernels = unsorted_schedule(shape) != "direct" or device.arch == "sm_90"
+        sort = not (seldom_shared and may_go_unsorted(shape) and has_kernels)
     config: dict[str, Any] = {"sort": sort, "gather": True, "fuse": True, "chain": True}
     for step in GEMMS:
-        knobs = _tiled(step, shape, device, knobs_of(step, given)) if sort else _rowwise(step, shape)[0]
+        knobs = (
+            _tiled(step, shape, device, knobs_of(step, given)) if sort else _unsorted(step, shape, device)[0]
+        )
         config |= _named(step, knobs)
     if config["up_schedule"] in SPECIALISED and not knobs_of("up", given):
         config |= _first_in_waves(shape, device)
+    if config["up_schedule"] == "staged":
+        config["gather"] = False
     return Config((knob, given.get(knob, config[knob])) for knob in SPACE)
 
 
@@ -147,7 +160,7 @@ def _other_gemms(step: str, shape: Shape, device: Device, leader: Config) -> Ite
             c for c in choices.shortlist(_gemm_shape(step, shape), device) if c["schedule"] != "rowwise"
         ]
     else:
-        ranked = [Config(knobs) for knobs in _rowwise(step, shape)]
+        ranked = [Config(knobs) for knobs in _unsorted(step, shape, device)]
     return list(dict.fromkeys(Config(_named(step, knobs)) for knobs in ranked))[:_CANDIDATES]
 
 

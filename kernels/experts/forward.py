@@ -1,7 +1,7 @@
 """The layer's launches: sort, the first GEMM with its gather and gate, the second, and the weighted sum."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from tiletune.kernels.formats.operand import Operand, stored
 from tiletune.kernels.formats.rows import Chain
 from tiletune.kernels.gemm.launch import scaled
 from tiletune.kernels.gemm.launch.launcher import Launcher
+from tiletune.kernels.gemm.launch.mxfp4 import can_decode
 from tiletune.kernels.gemm.problem import Problem
 from tiletune.kernels.gemm.schedules import Knobs
 
@@ -33,6 +34,10 @@ class Saved(NamedTuple):
     out: Tensor
     before_gate: Tensor
     routing: Routing
+
+
+class Steps(Protocol):
+    def run(self, layer: Layer) -> Tensor: ...
 
 
 class _Gemm:
@@ -55,7 +60,8 @@ class Sorted:
 
     def __init__(self, layer: Layer, config: Mapping[str, Any], chained: bool, saves: bool) -> None:
         (experts, hidden, width), (tokens, top_k) = layer.down.shape, layer.ids.shape
-        self._gate, self._chained, self._gathers = layer.gate, chained, config["gather"]
+        self._gate, self._chained = layer.gate, chained
+        self._gathers = config["gather"] and config["up_schedule"] != "staged"  # which reads rows only by TMA
         self._sort = Sort(layer.ids, experts, chained)
         self._copy = CopyRows(layer.x, top_k, chained)
         after: Chain = "after" if chained else "none"
@@ -121,14 +127,18 @@ class Sorted:
         )
 
 
-def plan(layer: Layer, config: Mapping[str, Any], saves: bool = False) -> Sorted | Unsorted | UnsortedFp8:
+def plan(layer: Layer, config: Mapping[str, Any], saves: bool = False) -> Steps:
     """`layer` has been checked, and `config` is whole and legal."""
     chained = config["chain"] and can_chain(layer.x.device)
-    if config["sort"]:
-        # An empty step is not launched, and the next would be chained to another program's kernel.
-        return Sorted(layer, config, chained and 0 not in (*layer.down.shape, *layer.ids.shape), saves)
-    unsorted = UnsortedFp8 if isinstance(layer.down, FP8) else Unsorted
-    return unsorted(layer, knobs_of("up", config), knobs_of("down", config), chained)
+    knobs, is_direct = [knobs_of(step, config) for step in ("up", "down")], config["up_schedule"] == "direct"
+    if not config["sort"] and not is_direct:
+        return (UnsortedFp8 if isinstance(layer.down, FP8) else Unsorted)(layer, knobs[0], knobs[1], chained)
+    if not config["sort"] and can_decode(layer.x, layer.gate_up, layer.gate):
+        from tiletune.kernels.experts.unsorted_mxfp4 import UnsortedMxfp4  # needs a tested Gluon
+
+        return UnsortedMxfp4(layer, knobs[0], knobs[1], chained)
+    # An empty step is not launched, and the next would be chained to another program's kernel.
+    return Sorted(layer, config, chained and 0 not in (*layer.down.shape, *layer.ids.shape), saves)
 
 
 def experts(

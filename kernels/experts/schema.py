@@ -30,7 +30,7 @@ GEMM_KNOBS = (
     "tma",
 )
 SWITCHES = ("sort", "gather", "fuse", "chain")
-_GEMM_SPACE = gemm.SPACE | {"num_warps": (*gemm.SPACE["num_warps"], 2, 16)}
+_GEMM_SPACE = gemm.SPACE | {"num_warps": (*gemm.SPACE["num_warps"], 16)}
 SPACE: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(SWITCHES, (True, False)),
     **{f"{step}_{knob}": _GEMM_SPACE[knob] for step in GEMMS for knob in GEMM_KNOBS},
@@ -56,17 +56,21 @@ def gemm_fields(step: str, shape: Shape) -> dict[str, Any]:
     return found
 
 
-def _has_unsorted_kernels(shape: Shape) -> bool:
+def unsorted_schedule(shape: Shape) -> str | None:
+    """That of both GEMMs where the layer goes unsorted, or None where its formats never do."""
     up, down = (weights_format(step, shape) for step in GEMMS)
+    if up.kind == down.kind == "mxfp4":
+        return "direct" if shape["dtype"] == "bf16" else None
     if up.kind == down.kind == "fp8":
-        return shape["hidden"] % 16 == shape["width"] % 16 == 0 and schedules.suits_rowwise(up, down)
-    return up.kind == down.kind == "plain"
+        suits = shape["hidden"] % 16 == shape["width"] % 16 == 0 and schedules.suits_rowwise(up, down)
+        return "rowwise" if suits else None
+    return "rowwise" if up.kind == down.kind == "plain" else None
 
 
 def may_go_unsorted(shape: Shape) -> bool:
     """Unsorted, an expert's weights are read again for each token that chose it."""
     slots = shape["tokens"] * shape["top_k"]
-    if 0 in (slots, shape["hidden"], shape["width"]) or not _has_unsorted_kernels(shape):
+    if 0 in (slots, shape["hidden"], shape["width"]) or not unsorted_schedule(shape):
         return False
     is_few = shape["tokens"] <= 1 or 2 * slots <= shape["experts"]
     return is_few and shape["top_k"] <= _MOST_UNSORTED_CHOICES and slots <= _MOST_UNSORTED_SLOTS
@@ -83,16 +87,19 @@ def objection(config: Mapping[str, Any], shape: Shape) -> str | None:
     sort = is_sorted(config)
     if not sort and not may_go_unsorted(shape):
         return (
-            "sort=false needs weights that are plain, or FP8 in runs of 16; one token, "
-            "or at most half as many choices in all as there are experts; "
+            "sort=false needs weights that are plain, FP8 in runs of 16, or MXFP4 with rows of bf16; "
+            "one token, or at most half as many choices in all as there are experts; "
             f"and at most {_MOST_UNSORTED_CHOICES} choices for a token "
             f"and {_MOST_UNSORTED_SLOTS} in all"
         )
     if not sort and not (config.get("gather", True) and config.get("fuse", True)):
         return "sort=false needs gather and fuse to be true"
     for step in GEMMS:
-        knobs = {"schedule": "tiled" if sort else "rowwise"} | knobs_of(step, config)
-        if (knobs["schedule"] == "rowwise") == sort:
+        knobs = {"schedule": "tiled" if sort else unsorted_schedule(shape)} | knobs_of(step, config)
+        if not sort and unsorted_schedule(shape) == "direct":
+            if knobs["schedule"] != "direct":
+                return f"{step}_schedule must be direct where sort is false, for MXFP4 weights"
+        elif (knobs["schedule"] == "rowwise") == sort:
             return f"{step}_schedule must be rowwise where sort is false, and only there"
         if reason := schedules.objection(knobs, Shape(gemm_fields(step, shape)) if sort else None):
             return f"for the {step} GEMM, {reason}"

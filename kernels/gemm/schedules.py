@@ -43,12 +43,13 @@ def _only(value: int) -> Values:
 
 
 class Schedule(NamedTuple):
-    kernel: Literal["portable", "specialised", "rowwise"]
+    kernel: Literal["portable", "specialised", "rowwise", "direct", "staged"]
     splits: Literal["every tile", "the last wave", "nothing"]
     knobs: Mapping[str, Values] = {}  # where it takes other values than `_USUAL`
     tiles: tuple[tuple[int, int], ...] = ()  # where it does not take every pair of `block_m` and `block_n`
     needs_16_bits: bool = False
     needs_few_rows: bool = False
+    needs_bf16: bool = False
     formats: tuple[str, ...] = ("plain",)  # of B
 
 
@@ -90,6 +91,26 @@ SCHEDULES = {
         needs_few_rows=True,
         formats=("plain", "fp8"),
     ),
+    "direct": Schedule(
+        "direct",
+        splits="nothing",
+        knobs={
+            "block_m": _powers_of_two(8, 16),
+            "block_n": _powers_of_two(16, 64),
+            "block_k": _powers_of_two(64, 2048),
+            "tma": _only(False),
+        },
+        needs_bf16=True,
+        formats=("mxfp4",),
+    ),
+    "staged": Schedule(
+        "staged",
+        splits="the last wave",
+        knobs={"block_k": _powers_of_two(64, 256), "num_stages": _between(2, 16), "tma": _only(True)},
+        tiles=((256, 128), *((m, n) for m in (16, 32, 64, 128) for n in (128, 256))),
+        needs_bf16=True,
+        formats=("mxfp4",),
+    ),
 }
 SPECIALISED = tuple(name for name, schedule in SCHEDULES.items() if schedule.kernel == "specialised")
 _UNSPLIT = {"split_k": _only(1)}
@@ -130,6 +151,8 @@ def objection(knobs: Mapping[str, Any], shape: Shape | None = None) -> str | Non
         return f"schedule {name} does not take {weights.kind} weights"
     if shape is not None and schedule.needs_16_bits and itemsize(shape["dtype"]) != 2:
         return f"schedule {name} needs 16-bit operands"
+    if shape is not None and schedule.needs_bf16 and shape["dtype"] != "bf16":
+        return f"schedule {name} needs rows of bf16"
     if shape is not None and schedule.needs_few_rows:
         # It reads the weights again for each row, 16 bytes at a time.
         most = shape.get("groups", 1) + 1

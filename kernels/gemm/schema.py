@@ -24,16 +24,16 @@ LIST_SPACE: dict[str, tuple[Any, ...]] = {
     "band": (4, 8, 16),
     "swap": (False, True),
 }
-_ONLY_ROWWISE = {
-    "block_m": (1,),
+_ONLY_FEW_ROWS = {
+    "block_m": (1, 8),
     "block_n": (1, 2, 4, 8),
     "block_k": (512, 1024, 2048, 4096, 8192),
-    "num_warps": (1,),
+    "num_warps": (1, 2),
     "num_stages": (1,),
 }
 # Every value that a candidate or a default can have. A tune searches the cost model's shortlist, not this.
 SPACE: dict[str, tuple[Any, ...]] = {
-    **{knob: (*values, *_ONLY_ROWWISE.get(knob, ())) for knob, values in LIST_SPACE.items()},
+    **{knob: (*values, *_ONLY_FEW_ROWS.get(knob, ())) for knob, values in LIST_SPACE.items()},
     "tma": (False, True),
     "schedule": tuple(SCHEDULES),
 }

@@ -20,6 +20,7 @@ from tiletune.kernels.rope.tiles import check_tile
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 SIZES = (1, 2, 3, 7, 8, 17, 31, 40, 65)
 GUARD = 3
+FOR_PLAIN = [name for name, schedule in SCHEDULES.items() if "plain" in schedule.formats]
 
 
 def awkward_view(chance, shape):
@@ -135,7 +136,7 @@ def legal_gemm_configs(chance, schema, shape, schedule):
 
 @pytest.mark.parametrize(
     ("name", "schedule"),
-    [*itertools.product(["gemm", "grouped_gemm"], SCHEDULES), *[("grouped_gemm_list", None)] * 2],
+    [*itertools.product(["gemm", "grouped_gemm"], FOR_PLAIN), *[("grouped_gemm_list", None)] * 2],
 )
 def test_random_legal_gemm_configurations_are_right_on_random_awkward_shapes(device, request, name, schedule):
     chance, function = random.Random(request.node.name), getattr(tiletune, name)

@@ -11,7 +11,7 @@ from torch import Tensor
 from tiletune.kernels.common.launching import is_current, mark_written, on_device
 from tiletune.kernels.common.relaunch import can_relaunch, is_watched
 from tiletune.kernels.gemm.arguments import check_apart, check_problem, part_options, split_list
-from tiletune.kernels.gemm.launch import listed, portable, rowwise, scaled, specialised, stacked
+from tiletune.kernels.gemm.launch import listed, mxfp4, portable, rowwise, scaled, specialised, stacked
 from tiletune.kernels.gemm.launch.plan import Plan
 from tiletune.kernels.gemm.problem import Problem
 from tiletune.kernels.gemm.schedules import SCHEDULES, Knobs, check_knobs, check_stack_knobs
@@ -20,6 +20,8 @@ _KERNELS = {
     "portable": (portable.supports, portable.plan),
     "specialised": (specialised.supports, specialised.plan),
     "rowwise": (rowwise.supports, rowwise.plan),
+    "direct": (mxfp4.supports_direct, mxfp4.plan_direct),
+    "staged": (mxfp4.supports_staged, mxfp4.plan_staged),
 }
 
 
@@ -33,6 +35,8 @@ def make_plan(problem: Problem, knobs: Knobs) -> Plan:
     supports, plan = (scaled.supports, scaled.plan) if is_scaled else _KERNELS[kernel]
     if problem.b_format.kind in SCHEDULES[knobs.schedule].formats and supports(problem, knobs):
         return plan(problem, knobs)
+    if kernel in ("direct", "staged"):
+        return portable.plan(problem, mxfp4.for_portable(knobs))
     # Tiled needs no more shared memory than the winner did, but would split all tiles, not a last wave.
     warps = 8 if kernel == "specialised" else knobs.num_warps
     return portable.plan(problem, knobs._replace(schedule="tiled", split_k=1, num_warps=warps))

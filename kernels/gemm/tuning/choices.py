@@ -7,6 +7,7 @@ from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device
 from tiletune.kernels.formats.fields import formats_in
 from tiletune.kernels.gemm.schedules import SPECIALISED, check_knobs
+from tiletune.kernels.gemm.tuning import mxfp4
 from tiletune.kernels.gemm.tuning.fp8 import Fp8Work
 from tiletune.kernels.gemm.tuning.model import Tiling, Work
 
@@ -19,6 +20,8 @@ def _work(shape: Shape, device: Device) -> Work:
 
 def shortlist(shape: Shape, device: Device) -> list[Config]:
     """Best first."""
+    if decoding := mxfp4.ranked(shape, device, {}):
+        return decoding
     work = _work(shape, device)
     if device.simulated:  # the interpreter is quickest with few, large tiles
         tilings = [Tiling(m, 128, 64, 4, 3, m < 64, tma=m != 64) for m in (128, 64, 32)]
@@ -44,6 +47,8 @@ def _holding(t: Tiling, held: Mapping[str, Any], has_tma: bool) -> Tiling:
 
 def default(shape: Shape, device: Device, given: Mapping[str, Any]) -> Config:
     """The best of a few tilings, each changed to hold the knobs `given`."""
+    if decoding := mxfp4.ranked(shape, device, given):
+        return decoding[0]
     if device.simulated and not given:
         return shortlist(shape, device)[0]
     work = _work(shape, device)

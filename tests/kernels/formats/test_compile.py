@@ -43,3 +43,21 @@ def test_the_fp8_layer_keeps_its_sums_in_registers():
         loops = " ".join(main_loops(launch.sass))
         assert (loops.count("QGMMA.64x128x32"), loops.count("FFMA")) == (16, 256)
         assert not re.search(r"\b(LDL|STL)", loops)
+
+
+def decoding_calls():
+    x, ids = torch.empty(1, 256, dtype=torch.bfloat16), torch.zeros(1, 4, dtype=torch.int64)
+    gate_up, down = exact_mxfp4(8, 256, 256, device="cpu"), exact_mxfp4(8, 256, 128, device="cpu")
+    tiletune.experts(x, gate_up, down, ids, ids.float())
+    tiletune.gemm(x, gate_up[0].mT)
+    staged = {"schedule": "staged", "block_m": 128, "block_n": 256, "block_k": 64, "split_k": 1}
+    tiletune.gemm(x, gate_up[0].mT, config=staged)
+
+
+def test_mxfp4_is_decoded_in_registers_and_a_step_has_its_products_in_flight_together():
+    *few, staged = launches = cross_compile(decoding_calls, ["sm_90"])["sm_90"]
+    assert [k.name for k in launches] == ["_up_mxfp4", "_down_mxfp4", "direct_kernel", "staged_kernel"]
+    assert [k.spills for k in launches] == [0] * 4
+    assert all("HMMA" in k.sass and "LDG.E.NA.128" in k.sass for k in few)
+    assert staged.shared_bytes <= TARGETS["sm_90"].shared_bytes
+    assert 0 < 4 * staged.sass.count("WARPGROUP.DEPBAR") <= staged.sass.count("HGMMA")

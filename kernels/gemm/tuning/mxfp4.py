@@ -1,0 +1,113 @@
+"""Candidates for MXFP4 weights on Hopper, ranked by a small model of the two kernels that decode them."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tiletune.autotune.values.dtypes import itemsize
+from tiletune.autotune.values.mappings import Config, Shape
+from tiletune.autotune.values.records import Device
+from tiletune.kernels.gemm.schedules import SCHEDULES, Knobs, is_legal
+from tiletune.kernels.gemm.schema import SPACE
+from tiletune.kernels.gemm.tuning.model import bytes_of, sizes_of
+
+MOST_GROUPS = 512  # one warp holds the offsets in its registers
+_SHARED_BYTES = 232_448 - 2048  # less the barriers, and what aligning takes
+_SHORTLIST_WITHIN, _SHORTLIST = 1.35, 24
+_MEMORY_BYTES = 3.6e6  # in a microsecond: between an H100's and an H200's
+
+
+def part_of(block_m: int) -> int:
+    """The staged kernel takes a tile's rows in parts of this many, and skips the empty ones."""
+    return min(block_m, max(32, block_m // 4))
+
+
+def most_stages(block_m: int, block_n: int, block_k: int, staging_bytes: int) -> int:
+    """That fit, where each warpgroup needs `staging_bytes` for each row of a part."""
+    room = _SHARED_BYTES - block_n // 64 * part_of(block_m) * staging_bytes
+    return max(1, room // (2 * block_m * block_k + block_n * block_k * 17 // 32))
+
+
+class _Work:
+    def __init__(self, shape: Shape, device: Device) -> None:
+        sizes = sizes_of(shape) or [(1, 1, 1)]
+        self.rows, (_, self.n, self.k) = [m for m, _, _ in sizes], sizes[0]
+        self.memory_us = bytes_of(shape, sizes) / _MEMORY_BYTES
+        self.multiprocessors, self.out_size = device.multiprocessors or 1, itemsize(shape["out_dtype"])
+
+    def direct(self) -> Iterator[Knobs]:
+        for m, n, warps, depth in itertools.product((8, 16), (16, 32, 64), (2, 4, 8), (1, 2, 4)):
+            if 32 <= n * depth <= 64:
+                yield Knobs(m, n, 64 * warps * depth, 1, warps, 1, 8, swap=True, schedule="direct")
+
+    def staged(self) -> Iterator[Knobs]:
+        for m, n in SCHEDULES["staged"].tiles:
+            for k in (64, 128) if m > 32 else (128, 256):
+                most = most_stages(m, n, k, 128 * self.out_size)
+                stages = max((count for count in SPACE["num_stages"] if count <= most), default=0)
+                tiles = sum(math.ceil(rows / m) for rows in self.rows) * math.ceil(self.n / n)
+                fills = min(
+                    self.multiprocessors // (tiles % self.multiprocessors or math.inf), self.k / k / 2
+                )
+                for split in (s for s in (1, 2, 3, 4, 6, 8) if stages >= 3 and (s == 1 or s <= fills)):
+                    yield Knobs(m, n, k, split, 4, stages, 8, swap=True, tma=True, schedule="staged")
+
+    def _direct_us(self, t: Knobs) -> float:
+        strips, depth = t.block_n // 16, max(1, t.block_k // (64 * t.num_warps))
+        programs = sum(math.ceil(m / t.block_m) for m in self.rows) * math.ceil(self.n / t.block_n)
+        steps, blocks = math.ceil(self.k / (64 * t.num_warps * depth)), t.block_m // 8
+        each = 350 + steps * (20 + depth * (14 * blocks + strips * (56 + 12 * blocks)))
+        # A multiprocessor issues 5,000 of a warp's instructions in a microsecond, and holds about 28 warps.
+        sharing = math.ceil(programs / self.multiprocessors)
+        busy_us = sharing * t.num_warps * each / 5000
+        waiting_us = max(1, sharing * t.num_warps / 28) * (1 + 0.9 * steps)
+        return 5.5 + (busy_us**3 + waiting_us**3 + self.memory_us**3) ** (1 / 3)
+
+    def _staged_us(self, t: Knobs) -> float:
+        part, across = part_of(t.block_m), math.ceil(self.n / t.block_n)
+        counts = [divmod(m, t.block_m) for m in self.rows]
+        heights = {t.block_m: sum(whole for whole, _ in counts)}
+        for height in (math.ceil(rest / part) * part for _, rest in counts if rest):
+            heights[height] = heights.get(height, 0) + 1
+        atoms = math.ceil(self.k / t.block_k) * t.block_k / 64
+        # Two warpgroups hide less of each other's decoding than four do.
+        least_us = 0.3 if t.block_n == 256 else 0.2
+        tile_us = {
+            h: 0.7 + atoms * math.hypot(least_us, h * t.block_n / 56e3) for h, n in heights.items() if n
+        }
+        tiles = sum(heights.values()) * across
+        mean_us = sum(heights[h] * us for h, us in tile_us.items()) * across / tiles
+        waves, left = divmod(tiles, self.multiprocessors)
+        slices = min(t.split_k, self.multiprocessors // left) if left else 1
+        if slices > 1:
+            busy_us = (waves + 1 / slices) * max(tile_us.values()) + 2 + slices * max(tile_us) / part * 0.35
+        else:
+            busy_us = max(mean_us * math.ceil(tiles / self.multiprocessors), *tile_us.values())
+        return 8.0 + (busy_us**6 + self.memory_us**6) ** (1 / 6)
+
+    def estimate_us(self, t: Knobs) -> float:
+        return self._direct_us(t) if t.schedule == "direct" else self._staged_us(t)
+
+
+def ranked(shape: Shape, device: Device, given: Mapping[str, Any]) -> list[Config]:
+    """Best first, each changed to hold the knobs `given`. Empty where neither kernel suits."""
+    if shape.get("format") != "mxfp4" or shape["dtype"] != "bf16":
+        return []
+    if "schedule" in given:
+        schedules = [given["schedule"]]
+    elif (
+        device.arch != "sm_90"
+        or shape["layout"] != "nt"
+        or shape.get("groups", 1) > MOST_GROUPS
+        or given.keys() - {"band"}
+    ):
+        return []
+    else:
+        schedules = ["direct", "staged"][: 1 + (shape["n"] * itemsize(shape["out_dtype"]) % 16 == 0)]
+    work = _Work(shape, device)
+    bases = [t for t in (*work.direct(), *work.staged()) if t.schedule in schedules]
+    legal = {t: None for base in bases if is_legal((t := base._replace(**given))._asdict(), shape)}
+    timed = sorted((work.estimate_us(t), t) for t in legal)
+    likely = [t for us, t in timed if us <= _SHORTLIST_WITHIN * timed[0][0]][:_SHORTLIST]
+    return [Config((knob, getattr(t, knob)) for knob in SPACE) for t in likely]
