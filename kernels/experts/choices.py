@@ -1,7 +1,7 @@
 """A layer's default and its candidates.
 
 The two GEMMs hardly affect each other. So the search tries a few whole layers, and then changes the leader's
-first GEMM, its second, and its switches, in turn. The GEMM's cost model ranks the candidates of each.
+first GEMM, its second, its switches and its bands, in turn. The GEMM's cost model ranks each GEMM's others.
 """
 
 import functools
@@ -35,8 +35,16 @@ from tiletune.kernels.gemm.tuning import choices, mxfp4
 
 Knobs = Mapping[str, Any]
 _CANDIDATES = 12  # for each GEMM
-# Gathering slows busy tensor cores by a tenth. Past this many columns, copying the rows costs less.
+# Gathering slows programs in lockstep by 7%. Past this many columns, copying the rows costs less.
 _MOST_GATHERED_COLUMNS = 2048
+# Skipping empty half tiles saves an expert 32 rows. With fewer than these, that beats keeping in step.
+_FEW_ROWS = 768
+_LONG_K = 8192  # beside which adding up a tile's slices costs little
+_WIDEST = {"block_m": 128, "block_n": 256, "block_k": 64, "num_warps": 8, "num_stages": 4, "tma": True}
+_IN_WAVES = [
+    _WIDEST | {"schedule": schedule, "split_k": split_k, "band": 8}
+    for schedule, split_k in (("specialised", 1), ("dealt", 1), ("lockstep", 1), ("lockstep", 4))
+]
 _BYTES_IN_FLIGHT = {"up": 96, "down": 40}  # the second launch loads a step ahead
 _FP8_WARPS = {"up": 2, "down": 8}
 _ROWWISE = {"schedule": "rowwise", "block_m": 1, "split_k": 1, "num_stages": 1, "band": 8, "tma": False}
@@ -102,7 +110,7 @@ def _tiled(step: str, shape: Shape, device: Device, given: Knobs) -> Knobs:
 def _first_in_waves(shape: Shape, device: Device) -> Knobs:
     """What changes where the first GEMM gets a Gluon schedule, as measured on an H200."""
     gemm = _gemm_shape("up", shape)
-    # The gatherer needs as long for a step as the tensor cores do for the widest tile's.
+    # A step's rows take as long to gather whatever the tile's width.
     fills_device = triton.cdiv(gemm["m"], 128) * (gemm["n"] // 256) >= (device.multiprocessors or 1)
     widest = {"up_block_m": 128, "up_block_n": 256, "up_block_k": 64, "up_num_stages": 4}
     if "a_format" in gemm:  # only the widest tile quantises its results, and its rows cost little to gather
@@ -118,6 +126,22 @@ def _first_in_waves(shape: Shape, device: Device) -> Knobs:
         # Only the portable kernel can pair gates and ups that lie in two runs of adjacent columns.
         "fuse": shape["layout"] == "nt" or shape["interleaved"] or not shape["gated"],
     }
+
+
+def _has_plain_waves(step: str, shape: Shape, config: Knobs) -> bool:
+    return config[f"{step}_schedule"] in SPECIALISED and weights_format(step, shape).kind == "plain"
+
+
+def _for_busy_experts(step: str, shape: Shape, device: Device) -> Knobs:
+    """The Gluon schedule where experts get a tile's rows or more, as measured on an H100 and an H200."""
+    gemm = _gemm_shape(step, shape)
+    rows = gemm["m"] / gemm["groups"]
+    tiles = gemm["groups"] * (rows / 128 + 0.5) * (gemm["n"] // 256)
+    if rows < 128 or tiles < (device.multiprocessors or 1):
+        return {}
+    if gemm["k"] >= _LONG_K:
+        return _named(step, _IN_WAVES[-1])
+    return _named(step, _IN_WAVES[0]) if rows < _FEW_ROWS else {}
 
 
 def default(shape: Shape, device: Device, given: Knobs) -> Config:
@@ -138,6 +162,9 @@ def default(shape: Shape, device: Device, given: Knobs) -> Config:
         config |= _first_in_waves(shape, device)
     if config["up_schedule"] == "staged":
         config["gather"] = False
+    for step in GEMMS:
+        if _has_plain_waves(step, shape, config) and not knobs_of(step, given):
+            config |= _for_busy_experts(step, shape, device)
     return Config((knob, given.get(knob, config[knob])) for knob in SPACE)
 
 
@@ -161,11 +188,26 @@ def _other_gemms(step: str, shape: Shape, device: Device, leader: Config) -> Ite
         ]
     else:
         ranked = [Config(knobs) for knobs in _unsorted(step, shape, device)]
-    return list(dict.fromkeys(Config(_named(step, knobs)) for knobs in ranked))[:_CANDIDATES]
+    others = [*(_IN_WAVES if _has_plain_waves(step, shape, leader) else ()), *ranked]
+    band = {"band": leader[f"{step}_band"]}  # which needs no compile, and is tried last
+    return list(dict.fromkeys(Config(_named(step, {**knobs, **band})) for knobs in others))[:_CANDIDATES]
 
 
 def _other_switches(shape: Shape, device: Device, leader: Config) -> Iterable[Knobs]:
     return [{switch: not leader[switch]} for switch in ("gather", "fuse", "chain")]
 
 
-REFINEMENTS: list[Refinement] = [*(functools.partial(_other_gemms, step) for step in GEMMS), _other_switches]
+def _other_bands(shape: Shape, device: Device, leader: Config) -> Iterable[Knobs]:
+    """Only an expert with many row tiles has an order to take them in."""
+    steps = [
+        s for s in GEMMS if shape["tokens"] * shape["top_k"] > 2 * shape["experts"] * leader[f"{s}_block_m"]
+    ]
+    bands = itertools.product((4, 8, 16), repeat=len(steps)) if leader["sort"] else ()
+    return [{f"{step}_band": band for step, band in zip(steps, each, strict=True)} for each in bands]
+
+
+REFINEMENTS: list[Refinement] = [
+    *(functools.partial(_other_gemms, step) for step in GEMMS),
+    _other_switches,
+    _other_bands,
+]

@@ -32,6 +32,15 @@ def test_the_default_copies_the_rows_only_of_wide_and_busy_experts():
     assert copying == {"gptoss20b_t8192", "mixtral_t512", "mixtral_t8192"}
 
 
+def test_the_search_tries_every_gluon_schedule_before_any_band():
+    shape = SCHEMA.parse({"tokens": 4096, "experts": 64, "top_k": 8, "hidden": 1024, "width": 1024})
+    leader = EXPERTS.complete({}, shape, H100)
+    up, _, _, bands = (list(refinement(shape, H100, leader)) for refinement in EXPERTS.refinements)
+    assert {change["up_schedule"] for change in up} >= {"specialised", "dealt", "lockstep"}
+    assert {change["up_band"] for change in up} == {leader["up_band"]}
+    assert {"up_band": 16, "down_band": 4} in bands
+
+
 def test_a_winner_for_one_token_is_not_legal_for_many():
     one, many = (SCHEMA.parse(SMALL | {"tokens": tokens}) for tokens in (1, 3))
     config = EXPERTS.complete({}, one, H100)

@@ -97,7 +97,7 @@ def test_hopper_paths_use_tma_and_wgmma_without_spills():
         assert "cp.async.bulk.tensor" in launch.assembly and "wgmma" in launch.assembly
         # From Triton 3.9 on, the Gluon kernel with split-K keeps a few words of each tile on the stack.
         may_spill = launch is launches[2] and not triton.__version__.startswith(OLDER)
-        assert launch.spills <= (144 if may_spill else 0)
+        assert launch.spills <= (24 if may_spill else 0)
         assert launch.shared_bytes <= TARGETS["sm_90"].shared_bytes
     loops = " ".join(main_loops(launches[2].sass))
     assert "HGMMA" in loops and not re.search(r"\b(LDL|STL)", loops)
