@@ -20,7 +20,9 @@ class Gradients:
         self._narrowed: Tensor | None = None
 
     def of_a(self, transposed: bool) -> Tensor:
-        return self._product(self._as_operand(), self._problem.b.mT, transposed)
+        """Quantised weights must stay on the right, whatever the layout of A."""
+        problem = self._problem
+        return self._product(self._as_operand(), problem.b.mT, transposed and not problem.is_quantised)
 
     def of_b(self, transposed: bool) -> Tensor:
         return self._product(self._problem.a.mT, self._as_operand(), transposed)

@@ -168,6 +168,9 @@ def test_the_rows_gradient_passes_through_frozen_weights(pair, device):
     tiletune.grouped_gemm(a.requires_grad_(), b, offs, bias=bias).backward(gradient)
     assert_equal(a.grad, exact_product(gradient, b.mT, offs, a.dtype))
     assert_equal(bias.grad[2], gradient[3:8].sum(0))
+    by_columns = a.detach()[:3].T.contiguous().T.requires_grad_()
+    tiletune.gemm(by_columns, b[0]).backward(gradient[:3])
+    assert_equal(by_columns.grad, a.grad[:3])
 
 
 def test_quantised_calls_compile_whole(device):
