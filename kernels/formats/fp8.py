@@ -1,5 +1,6 @@
 """FP8 values with a scale for each block."""
 
+import itertools
 from typing import Any, Self
 
 import torch
@@ -10,7 +11,7 @@ from tiletune.autotune.values.errors import InputError
 from tiletune.kernels.common.checks import FLOATS, check_operand
 from tiletune.kernels.common.operators import constant
 from tiletune.kernels.formats.fields import MOST_BLOCK, Block, Format, count_blocks
-from tiletune.kernels.formats.operand import Quantised, require_scales, require_tensor
+from tiletune.kernels.formats.operand import Quantised, require_scales, require_tensor, working_dtype
 from tiletune.kernels.formats.rows import E4M3, LARGEST, LEAST_SCALE, quantize_rows
 
 _SCALES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu)
@@ -28,9 +29,10 @@ class FP8(Quantised):
         require_tensor("scales", scales, _SCALES)
         self.block = _checked(block)
         stack, counts = tuple(values.shape[:-2]), count_blocks(values.shape[-2:], self.block)
-        squeezed = tuple(count for count, size in zip(counts, self.block, strict=True) if size is not None)
+        sides = ([(count,)] if size else [(1,), ()] for count, size in zip(counts, self.block, strict=True))
+        shapes = [stack + rows + columns for rows, columns in itertools.product(*sides)]
         of = f"values {list(values.shape)} in blocks of {self.block}"
-        require_scales(scales, [stack + counts, stack + squeezed], values, of)
+        require_scales(scales, shapes, values, of)
         self.values, self.scales = values, scales.float().reshape(stack + counts)
 
     @classmethod
@@ -51,6 +53,13 @@ class FP8(Quantised):
         made = object.__new__(cls)
         made.values, made.scales, made.block = values, scales, (form[0] or None, form[1] or None)
         return made
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The values as bytes: torch cannot load a float8 tensor that `pickle` has dumped."""
+        return vars(self) | {"values": self.values.view(torch.uint8)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, values=state["values"].view(E4M3))
 
     @property
     def form(self) -> tuple[int, ...]:
@@ -73,7 +82,7 @@ class FP8(Quantised):
         return self.values.stride(-2) < self.values.stride(-1)
 
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        wide = torch.promote_types(dtype, torch.float32)
+        wide = working_dtype(dtype)
         return (self.values.to(wide) * _spread(self.scales.to(wide), self.block, self.shape)).to(dtype)
 
 

@@ -9,7 +9,7 @@ from tiletune.autotune.values.errors import InputError
 from tiletune.kernels.common.checks import FLOATS, check_operand
 from tiletune.kernels.formats import mxfp4_layout
 from tiletune.kernels.formats.fields import MXFP4_BLOCK, Format
-from tiletune.kernels.formats.operand import Quantised, require_scales, require_tensor
+from tiletune.kernels.formats.operand import Quantised, require_scales, require_tensor, working_dtype
 
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _BIAS, _NAN = 127, 255
@@ -82,7 +82,7 @@ class MXFP4(Quantised):
         return mxfp4_layout.unpack(self.values, self.scales, self._n, self._k)
 
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        wide = torch.promote_types(dtype, torch.float32)
+        wide = working_dtype(dtype)
         table = torch.tensor([*_MAGNITUDES, *(-m for m in _MAGNITUDES)], dtype=wide, device=self.device)
         pieces, (blocks, exponents) = [], self.unpack()
         runs = blocks.reshape(-1, MXFP4_BLOCK // 2)

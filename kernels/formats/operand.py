@@ -64,13 +64,14 @@ class Quantised:
     def data_ptr(self) -> int:
         return self.values.data_ptr()
 
-    def to(self, device: torch.device | str) -> Self:
-        if isinstance(device, torch.dtype):
-            raise InputError(f"to() takes a device: for values of {device}, use dequantize()")
+    def to(self, device: torch.device | str | int) -> Self:
+        if not isinstance(device, torch.device | str | int):  # a tensor would bring its dtype
+            raise InputError(f"to() takes a device, not a {type(device).__name__}: to cast, use dequantize()")
         return self.of_parts(self.values.to(device), self.scales.to(device), self.form)
 
-    def __getitem__(self, index: int | slice | Tensor | None) -> Self:
+    def __getitem__(self, index: int | slice | list[int] | Tensor | None) -> Self:
         """Some matrices of a stack, or with None a stack of one."""
+        index = torch.tensor(index) if isinstance(index, list) and index else index
         is_one_index = not isinstance(index, tuple) and index is not ... and getattr(index, "ndim", 1) < 2
         if index is not None and not (self.ndim > 2 and is_one_index):
             raise InputError(f"{self!r} can be indexed only by the first dimension of a stack")
@@ -110,6 +111,13 @@ def require_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], least
         raise InputError(
             f"{name} has shape {list(value.shape)}; it must have {least_ndim} dimensions or more"
         )
+
+
+def working_dtype(dtype: Any) -> torch.dtype:
+    """In which to dequantise to `dtype`."""
+    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1):
+        raise InputError(f"dtype must be torch.float16, bfloat16, float32 or float64, not {dtype!r}")
+    return torch.promote_types(dtype, torch.float32)
 
 
 def require_scales(scales: Tensor, shapes: list[tuple[int, ...]], like: Tensor, of: str) -> None:

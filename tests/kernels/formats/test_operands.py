@@ -1,4 +1,6 @@
+import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -27,6 +29,7 @@ def test_scales_are_read_as_checkpoints_hold_them():
     wanted = scales[:, None, None].expand(2, 3, 4)
     for given, block in (
         (scales, (None, None)),
+        (scales[:, None], (None, None)),
         (wanted[:, :, 0].bfloat16(), (1, None)),
         (wanted[:, :1, :1].to(torch.float8_e8m0fnu), (128, 128)),
     ):
@@ -130,6 +133,10 @@ VALUES, BLOCKS = torch.zeros(2, 200, 256).to(E4M3), torch.zeros(2, 4, 3, 16, dty
         (lambda: MXFP4.quantize(torch.ones(2, 48)), "multiple of 32"),
         (lambda: exact_fp8(4, 4, block=(1, 1), device="cpu")[0], "only by the first dimension of a stack"),
         (lambda: exact_mxfp4(4, 32, device="cpu").to(torch.float32), "use dequantize"),
+        (lambda: exact_mxfp4(4, 32, device="cpu").to(torch.ones(1)), "takes a device, not a Tensor"),
+        (lambda: exact_mxfp4(2, 4, 32, device="cpu")[[[0], [1]]], "only by the first dimension of a stack"),
+        (lambda: exact_mxfp4(4, 32, device="cpu").dequantize(torch.int8), "dtype must be .* not torch.int8"),
+        (lambda: exact_fp8(4, 4, block=(1, 1), device="cpu").dequantize("bf16"), "dtype must be"),
         (lambda: parse_format("int4"), "format must be plain, mxfp4, .* not 'int4'"),
     ],
 )
@@ -143,3 +150,10 @@ def test_mxfp4_gives_a_checkpoints_tensors_back_after_a_move(device):
     scales = torch.randint(255, blocks.shape[:-1], dtype=torch.uint8)
     again = MXFP4(blocks, scales).to(device).unpack()
     assert torch.equal(again[0].cpu(), blocks) and torch.equal(again[1].cpu(), scales)
+
+
+@pytest.mark.parametrize("again", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_an_operand_can_be_copied_and_pickled(again, device):
+    for x in exact_fp8(2, 5, 40, block=(2, 32), device=device).mT, exact_mxfp4(2, 5, 64, device=device).mT:
+        assert torch.equal(again(x).dequantize(), x.dequantize())
+        assert again(x).is_transposed
