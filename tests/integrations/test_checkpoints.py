@@ -110,6 +110,20 @@ def test_the_inputs_gradient_passes_the_frozen_weights(device, folders, kind):
         assert error(*(torch.autograd.grad(out, x)[0] for out in outs)) < MOST_ERROR[kind]
 
 
+def test_a_dense_fp8_layer_gives_the_same_with_gradients_on(device, folders):
+    layer = load(folders["fp8"] / "quantised", device).model.layers[0].self_attn.k_proj
+    layer.bias = torch.nn.Parameter(torch.ones(layer.out_features, device=device).bfloat16())
+    x = torch.randn(3, layer.in_features, device=device).bfloat16().requires_grad_()
+    expected, gradients = layer(x), []
+    for run in layer, torch.compile(layer, fullgraph=True, backend="aot_eager"):
+        with torch.enable_grad():
+            out = run(x)
+            assert torch.equal(out, expected)
+            gradients.append(torch.autograd.grad(out.sum(), (x, layer.bias)))
+    assert torch.equal(gradients[0][0], gradients[1][0])
+    assert all((of_bias == 3).all() for _, of_bias in gradients)
+
+
 def test_gpt_oss_never_holds_wide_weights(device, folders):
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):

@@ -9,8 +9,11 @@ from torch import Tensor
 from transformers.integrations import finegrained_fp8 as library
 
 from tiletune.autotune.values.errors import InputError
+from tiletune.kernels.common.training import readable, wants_gradient
 from tiletune.kernels.formats.fp8 import FP8
 from tiletune.kernels.gemm.api import gemm
+from tiletune.kernels.gemm.autograd import multiply
+from tiletune.kernels.gemm.problem import Problem
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
@@ -72,6 +75,27 @@ class Fp8Experts(_Frozen, library.FP8Experts):
     pass
 
 
+def _project(rows: Tensor, weights: FP8, bias: Tensor | None) -> Tensor:
+    return gemm(FP8.quantize(rows, (1, weights.block[1])), weights.mT, bias=bias, out_dtype=rows.dtype)
+
+
+class _StraightThrough(torch.autograd.Function):
+    """Rows are quantised with gradients on too, so that a recomputed layer gives what the first pass did."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weights: FP8, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weights.values, weights.scales)
+        ctx.form = weights.form
+        return _project(rows, weights, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        values, scales = ctx.saved_tensors
+        of_bias = gradient.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        problem = Problem(readable(gradient).contiguous(), FP8.of_parts(values, scales, ctx.form))
+        return multiply(problem), None, of_bias
+
+
 class Fp8Linear(_Frozen, library.FP8Linear):
     """The library's kernel has to be fetched from the Hub."""
 
@@ -81,9 +105,7 @@ class Fp8Linear(_Frozen, library.FP8Linear):
     def forward(self, input: Tensor) -> Tensor:
         if self.weight.itemsize > 1:  # the checkpoint has left it as it was
             return super().forward(input)
-        weights, rows = weights_of(self, "weight"), input.reshape(-1, input.shape[-1])
-        # Quantised rows have no gradient.
-        is_followed = torch.is_grad_enabled() and rows.requires_grad
-        a = rows if is_followed else FP8.quantize(rows, (1, weights.block[1]))
-        out = gemm(a, weights.mT, bias=self.bias, out_dtype=input.dtype)
+        rows = input.reshape(-1, input.shape[-1])
+        project = _StraightThrough.apply if wants_gradient(rows) else _project
+        out = project(rows, weights_of(self, "weight"), self.bias)
         return out.view(*input.shape[:-1], out.shape[1])
