@@ -110,6 +110,14 @@ def test_the_inputs_gradient_passes_the_frozen_weights(device, folders, kind):
         assert error(*(torch.autograd.grad(out, x)[0] for out in outs)) < MOST_ERROR[kind]
 
 
+@pytest.mark.parametrize("kind", ["fp8", "mxfp4"])
+def test_every_parameter_that_requires_a_gradient_gets_one(device, folders, kind):
+    model, prompt = load(folders[kind] / "quantised", device), torch.tensor(PROMPT, device=device)
+    with torch.enable_grad():
+        model(prompt, labels=prompt).loss.backward()
+    assert [name for name, p in model.named_parameters() if p.requires_grad and p.grad is None] == []
+
+
 def test_a_dense_fp8_layer_gives_the_same_with_gradients_on(device, folders):
     layer = load(folders["fp8"] / "quantised", device).model.layers[0].self_attn.k_proj
     layer.bias = torch.nn.Parameter(torch.ones(layer.out_features, device=device).bfloat16())

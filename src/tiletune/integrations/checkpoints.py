@@ -35,6 +35,13 @@ class Fp8Quantizer(FineGrainedFP8HfQuantizer):
         for module in model.modules():
             module.__class__ = ours.get(type(module), type(module))
 
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        """DDP would wait for the gradient of a parameter that claims one and never gets it."""
+        for module in model.modules():
+            if isinstance(module, Fp8Experts | Fp8Linear):
+                module.freeze()
+        return super()._process_model_after_weight_loading(model, **kwargs)
+
 
 class Mxfp4Quantizer(HfQuantizer):
     @staticmethod

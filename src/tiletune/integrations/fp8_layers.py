@@ -57,6 +57,12 @@ def _across_halves(scales: Tensor, width: int, rows: int | None) -> tuple[Tensor
 class _Frozen(torch.nn.Module):
     """`model.to(dtype)` would part FP8 values from their scales, and round those. Here it only moves them."""
 
+    def freeze(self) -> None:
+        """Biases stay trainable, and so do weights that the checkpoint has left wide."""
+        for name, tensor in self.named_parameters(recurse=False):
+            if tensor.itemsize == 1 or "scale" in name:
+                tensor.requires_grad_(False)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         kept = {id(tensor) for name, tensor in self.named_parameters(recurse=False) if name != "bias"}
 
