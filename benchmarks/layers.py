@@ -95,7 +95,9 @@ def compile_all(found: Iterable[Contender]) -> None:
         pool.map(compile_or_skip, jobs, chunksize=1)
 
 
-def sweep(watch: Stopwatch, name: str, contender: Contender, expected: torch.Tensor) -> Timed:
+def sweep(
+    watch: Stopwatch, name: str, contender: Contender, expected: torch.Tensor, max_error: float = MAX_ERROR
+) -> Timed:
     """The settings that give the right result. What is wrong with the others goes to stderr."""
     timed: Timed = {}
     best, norms = tuple(settings[0] for settings in contender.settings), expected.norm(dim=1)
@@ -104,7 +106,7 @@ def sweep(watch: Stopwatch, name: str, contender: Contender, expected: torch.Ten
             call = functools.partial(contender.run, *chosen)
             try:
                 error = ((contender.read(call(), *chosen) - expected).norm(dim=1) / norms).max().item()
-                if not error <= MAX_ERROR:
+                if not error <= max_error:
                     raise ValueError(f"a token is off by {error:.1%}")
             except Exception as failure:
                 print(f"{name} at {chosen} is left out: {failure!r:.200}", file=sys.stderr)

@@ -43,6 +43,9 @@ _KERNELS = {"grouped_gemm": GROUPED_GEMM, "experts": EXPERTS}
 _LEAST_FP8_TOKENS = 32  # below which a layer's time is mostly that of its launches
 _MOST_KEPT, _KEPT_WITHIN = 2, 1.05
 _GPU_WORKERS = 8
+# A sum's last bits may round the gate's result to another FP8 value. Two such roundings, of 2.7% each, differ
+# by 3.8% if they are wholly independent.
+_MAX_ERROR_OF_FP8_ROWS = 0.038
 
 # For each case and peer: of each list of its settings, those that are worth trying, as text.
 Remembered = dict[str, dict[str, list[list[str]]]]
@@ -146,9 +149,9 @@ class Bench:
         found = self.contenders(case, made)  # which own tensors that the graphs read
         for name, contender in found.items():
             expected = dequantised(made).call(EXPERTS.reference).float() if name == BF16 else exact
-            timed = layers.sweep(watch, f"{case.name}: {name}", contender, expected)
-            if not timed and name in layers.OURS:
-                sys.exit(f"tiletune failed on {case.name}")
+            rounds_rows = case.shape.get("quantize_rows") and name in layers.OURS
+            max_error = _MAX_ERROR_OF_FP8_ROWS if rounds_rows else layers.MAX_ERROR
+            timed = layers.sweep(watch, f"{case.name}: {name}", contender, expected, max_error)
             if ranked := sorted(timed, key=lambda chosen: timed[chosen][0]):
                 least_us, runners[name] = timed[ranked[0]]
                 near = [chosen for chosen in ranked if timed[chosen][0] <= _KEPT_WITHIN * least_us]
@@ -158,7 +161,8 @@ class Bench:
                         for place in zip(*near, strict=True)
                     ]
                     self.remembered.setdefault(case.name, {}).setdefault(name, kept)
-        return {name: timing.latency_us for name, timing in watch.race(runners).items()}
+        timings = watch.race(runners) if runners else {}
+        return {name: timing.latency_us for name, timing in timings.items()}
 
 
 def compile_deepgemm(shape: Shape, setting: Any) -> None:
@@ -216,12 +220,15 @@ def main() -> None:
     watch, device_name, results = Stopwatch(device), describe(device).name, {}
     for case in cases:
         results[case.name] = row = bench.measure(case, watch)
-        if given.json:
-            print(json.dumps({"case": case.name, "device": device_name, "latency_us": row}), flush=True)
+        line = json.dumps({"case": case.name, "device": device_name, "latency_us": row})
+        print(line, file=sys.stdout if given.json else sys.stderr, flush=True)
         if file:
             file.write_text(json.dumps(bench.remembered, indent=1) + "\n")
-    if not given.json:
-        show(cases, results, device_name)
+    right = {name: row for name, row in results.items() if row.keys() >= set(layers.OURS)}
+    if right and not given.json:
+        show([case for case in cases if case.name in right], right, device_name)
+    if failed := [name for name in results if name not in right]:
+        sys.exit(f"tiletune failed on {', '.join(failed)}")
 
 
 if __name__ == "__main__":
