@@ -87,7 +87,11 @@ def _rowwise_fp8(step: str, shape: Shape) -> list[Knobs]:
         steps, rows = triton.cdiv(k, 512 * warps), block_n * (1 + shape["gated"] if step == "up" else 1)
         misfit = abs(math.log2(rows / 8)) / 10 + abs(math.log2(warps / _FP8_WARPS[step])) / 2
         ranked.append((steps * 512 * warps / k + misfit, block_n, warps))
-    return [_ROWWISE | {"block_n": n, "block_k": 512 * w, "num_warps": w} for _, n, w in sorted(ranked)]
+    return [
+        _ROWWISE | {"block_n": n, "block_k": 512 * w, "num_warps": w, "num_stages": stages}
+        for _, n, w in sorted(ranked)
+        for stages in (1, 2)
+    ]
 
 
 def _unsorted(step: str, shape: Shape, device: Device) -> Sequence[Knobs]:
@@ -112,13 +116,12 @@ def _first_in_waves(shape: Shape, device: Device) -> Knobs:
     gemm = _gemm_shape("up", shape)
     # A step's rows take as long to gather whatever the tile's width.
     fills_device = triton.cdiv(gemm["m"], 128) * (gemm["n"] // 256) >= (device.multiprocessors or 1)
-    widest = {"up_block_m": 128, "up_block_n": 256, "up_block_k": 64, "up_num_stages": 4}
+    widest: dict[str, Any] = {"up_block_m": 128, "up_block_n": 256, "up_block_k": 64, "up_num_stages": 4}
     if "a_format" in gemm:  # only the widest tile quantises its results, and its rows cost little to gather
-        return (
-            widest | {"up_block_k": FP8_STEP, "up_schedule": "specialised", "up_split_k": 1}
-            if fills_device
-            else {}
-        )
+        widest |= {"up_block_k": FP8_STEP, "up_schedule": "specialised", "up_split_k": 1}
+        in_blocks = shape["gated"] and weights_format("up", shape).block[1] is not None
+        cuts_blocks = in_blocks and (shape["interleaved"] or shape["width"] % FP8_STEP != 0)
+        return (widest if fills_device else {}) | {"fuse": not cuts_blocks}
     is_busy = gemm["m"] >= 128 * gemm["groups"]
     return (widest if fills_device else {}) | {
         "up_split_k": 1,

@@ -101,6 +101,8 @@ def objection(config: Mapping[str, Any], shape: Shape) -> str | None:
                 return f"{step}_schedule must be direct where sort is false, for MXFP4 weights"
         elif (knobs["schedule"] == "rowwise") == sort:
             return f"{step}_schedule must be rowwise where sort is false, and only there"
+        if knobs["schedule"] == "rowwise" and config.get(f"{step}_block_n", 1) > 8:
+            return f"for the {step} GEMM, schedule rowwise needs block_n to be at most 8"
         if reason := schedules.objection(knobs, Shape(gemm_fields(step, shape)) if sort else None):
             return f"for the {step} GEMM, {reason}"
     return None

@@ -21,9 +21,18 @@ from tiletune.kernels.experts.layer import Layer
 from tiletune.kernels.formats.device import largest_bits, narrow_to_fp8, over_scale, scale_for, widen_fp8
 from tiletune.kernels.formats.fp8 import FP8
 from tiletune.kernels.formats.rows import for_kernel
-from tiletune.kernels.gemm.device.rowwise_fp8 import RUN, columns_from, load_columns, load_runs, sum_runs
+from tiletune.kernels.gemm.device.rowwise_fp8 import (
+    RUN,
+    columns_from,
+    load_columns,
+    load_runs,
+    next_step,
+    prefetch_columns,
+    sum_runs,
+)
 from tiletune.kernels.gemm.device.schedule import divide
 from tiletune.kernels.gemm.device.types import Matrix
+from tiletune.kernels.gemm.launch.rowwise import wave_columns
 from tiletune.kernels.gemm.launch.variants import at_compile_time
 from tiletune.kernels.gemm.schedules import FP8_STEP
 
@@ -40,6 +49,7 @@ class Launch(NamedTuple):
     block_n: int
     block_k: int
     chained: bool
+    prefetches: bool
     quantizes: bool
     scale_n: int  # how many rows share a scale; 0 for all
     scale_k: int
@@ -80,7 +90,7 @@ def _as_multiplied(values: tl.tensor, FP8_TYPE: tl.constexpr, L: Launch) -> tl.t
     return wide
 
 
-@triton.jit(do_not_specialize=["slots"])
+@triton.jit(do_not_specialize=["slots", "wave"])
 def _up_fp8(
     x: tl.tensor,
     gate_up: tl.tensor,
@@ -89,6 +99,7 @@ def _up_fp8(
     ids: tl.tensor,
     inner: tl.tensor,
     slots: tl.tensor,
+    wave: tl.tensor,
     x_0: tl.tensor,
     x_1: tl.tensor,
     L: Launch,
@@ -119,6 +130,11 @@ def _up_fp8(
                     gate_up, scales, expert, starts, inside, [step * row + apart for row in own], share, L
                 )
             part = load_runs(values + starts.to(tl.int64) * x_1, x_1, inside)
+            if L.prefetches and not INTERLEAVED:
+                later, first = next_step(at, L.k, across * L.block_n, wave, L.block_k)
+                for side in tl.static_range(SIDES):
+                    half = Matrix(gate_up + expert * L.w_0 + side * L.n * L.w_1, 1, L.w_1)
+                    prefetch_columns(half, later, later < L.k, first, L.n, L.block_n)
             acc += sum_runs(columns, _as_multiplied(part, gate_up.dtype.element_ty, L), 1.0)
         total, column = (
             tl.sum(acc, 0).reshape(SIDES, L.block_n).T,
@@ -170,6 +186,10 @@ def _down_fp8(
             places = bias + expert[:, None] * L.bias_0 + column.to(tl.int64)[None, :] * L.bias_1
             once = (inside & (starts == 0))[:, None] & (column < L.n)[None, :]
             acc += widen(tl.load(places, mask=once, other=0.0)) * share[:, None]
+        if L.prefetches:
+            _, next_expert, later, wanted = _runs_at(at + L.block_k, ids, token, L)
+            own = Matrix(down + next_expert * L.w_0, 1, L.w_1)
+            prefetch_columns(own, later, wanted, across * L.block_n, L.n, L.block_n)
         wait_for_previous(L.chained)
         part = load_runs(inner + slot * L.k + starts, 1, inside)
         acc += sum_runs(columns, _as_multiplied(part, down.dtype.element_ty, L), share)
@@ -182,7 +202,17 @@ def _launch(
     sizes = weights.shape[0], layer.ids.shape[1], n, weights.shape[2]
     blocks = knobs["block_n"], max(knobs["block_k"], FP8_STEP)
     strides = *weights.values.stride(), *weights.scales.stride(), *((0, 0) if bias is None else bias.stride())
-    return at_compile_time(Launch(*sizes, *blocks, chained, layer.quantize_rows, *weights.form, *strides))
+    return at_compile_time(
+        Launch(
+            *sizes,
+            *blocks,
+            chained,
+            wave_columns(weights, 1, knobs) is not None,
+            layer.quantize_rows,
+            *weights.form,
+            *strides,
+        )
+    )
 
 
 class UnsortedFp8:
@@ -198,6 +228,7 @@ class UnsortedFp8:
             slots * triton.cdiv(width, up["block_n"]),
             *(
                 slots,
+                wave_columns(layer.gate_up, slots, up),
                 *layer.x.stride(),
                 _launch(layer, layer.gate_up, layer.gate_up_bias, width, up, chained),
             ),

@@ -139,6 +139,8 @@ def objection(knobs: Mapping[str, Any], shape: Shape | None = None) -> str | Non
         if not suits_scaled(rows, weights):
             return f"schedule {name} needs FP8 rows with FP8 weights, in blocks that {FP8_STEP} divides"
         own |= _FP8_BLOCKS
+    if name == "rowwise" and (shape is None or rows.kind == "fp8"):
+        own["block_n"] = _powers_of_two(1, 32)
     for knob, values in (_USUAL | own).items():
         if knob in knobs and knobs[knob] not in values.members:
             needs = f"schedule {name} needs {knob} to be" if knob in own else f"{knob} must be"

@@ -41,6 +41,7 @@ def rowwise_kernel(
     n: tl.tensor,
     k: tl.tensor,
     groups: tl.tensor,
+    wave: tl.tensor,
     a_0: tl.tensor,
     a_1: tl.tensor,
     b_0: tl.tensor,
@@ -73,22 +74,23 @@ def rowwise_kernel(
     row = tl.program_id(0)
     column = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * V.block_n
     rows, columns = row + tl.arange(0, 1), column + tl.arange(0, V.block_n)
-    group = _group_of(row, offs, offs_0, groups, V) if V.groups > 0 else row * 0
-    if group < groups:
+    group = group_of(row, offs, offs_0, groups, tl.arange(0, V.lanes), V) if V.groups > 0 else row * 0
+    if V.b_format == "fp8":
+        # Ahead of the branch, its addresses are made during the wait for the offsets.
+        own = tl.minimum(group, groups - 1)
         of_a = None if a_scales is None else Matrix(a_scales, a_scales_0, a_scales_1)
-        of_b = (
-            None
-            if b_scales is None
-            else scales_of(group, Matrix(b_scales, b_scales_1, b_scales_2), b_scales_0)
-        )
+        of_b = scales_of(own, Matrix(b_scales, b_scales_1, b_scales_2), b_scales_0)
         left = Operand(matrix(a, a_0, a_1, V.a_unit, V.a_align), None, None, of_a)
-        product = Product(
-            left, Operand(weights_of(group, Matrix(b, b_1, b_2), b_0, V), None, None, of_b), n, k
-        )
-        if V.b_format == "fp8":
-            acc = multiply_fp8(product, tl.load(row_index + row) if V.gathers else row, column, V)
-        else:
-            acc = _multiply(product, tl.load(row_index + rows) if V.gathers else rows, columns, V)
+        right = Operand(weights_of(own, Matrix(b, b_1, b_2), b_0, V), None, None, of_b)
+        source_row = tl.load(row_index + row) if V.gathers else row
+        acc = multiply_fp8(Product(left, right, n, k), source_row, column, wave, V)
+    if group < groups:
+        if V.b_format == "plain":
+            left = Operand(matrix(a, a_0, a_1, V.a_unit, V.a_align), None)
+            right = Operand(weights_of(group, Matrix(b, b_1, b_2), b_0, V), None)
+            acc = _multiply(
+                Product(left, right, n, k), tl.load(row_index + rows) if V.gathers else rows, columns, V
+            )
         finish(acc, output, Tile(group, row, column, m), V)
     else:
         value = no_group(group > groups, out.dtype.element_ty)
@@ -96,9 +98,10 @@ def rowwise_kernel(
 
 
 @triton.jit
-def _group_of(row: tl.tensor, offs: tl.tensor, stride: tl.tensor, groups: tl.tensor, V: Variant) -> tl.tensor:
+def group_of(
+    row: tl.tensor, offs: tl.tensor, stride: tl.tensor, groups: tl.tensor, lanes: tl.tensor, V: Variant
+) -> tl.tensor:
     """Counts the groups that end before `row`: all of them past the last offset, and more if any falls."""
-    lanes = tl.arange(0, V.lanes)
     ended = lanes * 0
     for first in tl.static_range(0, V.groups, V.lanes):
         group = first + lanes

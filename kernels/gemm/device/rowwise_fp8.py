@@ -1,4 +1,4 @@
-"""FP8 weights without the tensor cores. K must be a multiple of 16.
+"""FP8 weights without the tensor cores. K must be a positive multiple of 16.
 
 A thread takes a run of 16 along K, in each of a program's columns, and scales each run's sum. Every column is
 a block of its own, of runs by places: of a block with three sides, Triton might spread the wrong one.
@@ -13,6 +13,7 @@ from tiletune.kernels.gemm.device.matrices import block_at, multiple
 from tiletune.kernels.gemm.device.types import Matrix, Product, Variant
 
 RUN = tl.constexpr(16)
+PREFETCH = tl.constexpr("{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }")
 
 
 @triton.jit
@@ -55,6 +56,30 @@ def load_columns(
 
 
 @triton.jit
+def prefetch_columns(
+    weights: Matrix, starts: tl.tensor, inside: tl.tensor, first: tl.tensor, n: tl.tensor, COUNT: tl.constexpr
+) -> None:
+    """Asks L2 for what a later step loads. Registers hold too little to keep memory busy by themselves.
+
+    Eight runs make a line, so each of the eight asks for it in another column.
+    """
+    own = tl.arange(0, starts.shape[0]) % 8
+    places = weights.pointer + starts.to(tl.int64) + (first + own).to(tl.int64) * weights.column_stride
+    wanted = (inside & (own < COUNT) & (first + own < n)).to(tl.int32)
+    tl.inline_asm_elementwise(PREFETCH, "=r,l,r", [places.to(tl.int64), wanted], tl.int32, False, 1)
+
+
+@triton.jit
+def next_step(
+    at: tl.tensor, k: tl.tensor, column: tl.tensor, wave: tl.tensor, BLOCK_K: tl.constexpr
+) -> tl.tuple:
+    """Its runs' starts and first column. After a program's last comes the first of one `wave` columns on."""
+    is_last = k - at <= BLOCK_K
+    starts = tl.arange(0, BLOCK_K // RUN) * RUN + tl.where(is_last, 0, at + BLOCK_K)
+    return starts, column + tl.where(is_last, wave, 0)
+
+
+@triton.jit
 def sum_runs(columns: tl.tuple, values: tl.tensor, factors: tl.tensor) -> tl.tensor:
     """Runs by columns. `values` is in f32, and `factors` are its runs' scales."""
     if len(columns) == 1:
@@ -77,11 +102,15 @@ def columns_from(first: tl.tensor, n: tl.tensor, COUNT: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
-def multiply_fp8(product: Product, row: tl.tensor, column: tl.tensor, V: Variant) -> tl.tensor:
+def multiply_fp8(
+    product: Product, row: tl.tensor, column: tl.tensor, wave: tl.tensor, V: Variant
+) -> tl.tensor:
+    """It prefetches where it is told how many columns a `wave` of programs takes."""
     a, b, k, columns = product.a, product.b, product.k, columns_from(column, product.n, V.block_n)
     left = a.matrix.pointer + row.to(tl.int64) * a.matrix.row_stride
     share: tl.constexpr = V.b_scale_n % V.block_n == 0
     acc = tl.zeros((V.block_k // RUN, V.block_n), tl.float32)
+    tl.assume(k > 0)
     for at in range(0, k, V.block_k):
         starts = multiple(at, RUN) + tl.arange(0, V.block_k // RUN) * RUN
         inside, factors = starts < k, 1.0
@@ -93,5 +122,8 @@ def multiply_fp8(product: Product, row: tl.tensor, column: tl.tensor, V: Variant
             of_row = a.scales.pointer + block_at(row, V.a_scale_m).to(tl.int64) * a.scales.row_stride
             along = block_at(starts, V.a_scale_k).to(tl.int64) * a.scales.column_stride
             values, factors = widen_fp8(values), tl.load(of_row + along, mask=inside, other=0.0)
+        if wave is not None:
+            later, first = next_step(at, k, column, wave, V.block_k)
+            prefetch_columns(b.matrix, later, later < k, first, product.n, V.block_n)
         acc += sum_runs(weights, widen(values), factors)
     return tl.sum(acc, 0)[None, :]

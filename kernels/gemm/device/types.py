@@ -11,7 +11,7 @@ import triton.language as tl
 
 # Sizes and strides do not specialise a kernel, so shapes share its compiles. Variant tells what matters.
 UNSPECIALISED = (
-    *("m", "n", "k", "groups", "row_tiles", "band", "split_k", "idle", "prefetched_k"),
+    *("m", "n", "k", "groups", "row_tiles", "band", "split_k", "idle", "prefetched_k", "wave"),
     *("offs_0", "alpha_0", "beta_0"),
     *("a_0", "a_1", "b_0", "b_1", "b_2", "out_0", "out_1", "source_0", "source_1", "bias_0", "bias_1"),
     *("a_scales_0", "a_scales_1", "b_scales_0", "b_scales_1", "b_scales_2"),

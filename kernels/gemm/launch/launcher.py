@@ -23,6 +23,7 @@ _KERNELS = {
     "direct": (mxfp4.supports_direct, mxfp4.plan_direct),
     "staged": (mxfp4.supports_staged, mxfp4.plan_staged),
 }
+_FOR_ANY_FP8 = Knobs(64, 64, 128, 1, 4, 3, 8, swap=False, tma=True)
 
 
 def make_plan(problem: Problem, knobs: Knobs) -> Plan:
@@ -35,6 +36,8 @@ def make_plan(problem: Problem, knobs: Knobs) -> Plan:
     supports, plan = (scaled.supports, scaled.plan) if is_scaled else _KERNELS[kernel]
     if problem.b_format.kind in SCHEDULES[knobs.schedule].formats and supports(problem, knobs):
         return plan(problem, knobs)
+    if problem.b_format.kind == "fp8" and kernel != "portable":
+        return portable.plan(problem, _FOR_ANY_FP8._replace(band=knobs.band))
     if kernel in ("direct", "staged"):
         return portable.plan(problem, mxfp4.for_portable(knobs))
     # Tiled needs no more shared memory than the winner did, but would split all tiles, not a last wave.

@@ -28,7 +28,7 @@ def shortlist(shape: Shape, device: Device) -> list[Config]:
         return [work.config(tiling, split) for split in (1, 2, 4) for tiling in tilings]
     ranked = work.ranked(work.tilings())
     # The limit follows the best tile, so that tiles are tried even where rowwise seems far ahead.
-    limit_us = _SHORTLIST_WITHIN * min((us for us, t, _ in ranked if t not in work.rowwise), default=0.0)
+    limit_us = _SHORTLIST_WITHIN * min((us for us, t, _ in ranked if t.schedule != "rowwise"), default=0.0)
     likely = [
         work.config(tiling, split, band)
         for estimate_us, tiling, split in ranked

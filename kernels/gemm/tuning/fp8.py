@@ -4,13 +4,23 @@ from collections.abc import Iterator
 
 from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.records import Device
-from tiletune.kernels.gemm.schedules import FP8_STEP, SPECIALISED
+from tiletune.kernels.gemm.schedules import FP8_STEP, SPECIALISED, is_legal
 from tiletune.kernels.gemm.tuning.model import Tiling, Work
 
 _WAVES = tuple(
     Tiling(128, block_n, FP8_STEP, 8, stages, schedule=schedule)
     for block_n, stages in ((256, 4), (128, 6))
     for schedule in SPECIALISED
+)
+# Beside the Gluon kernel, only small tiles of the portable one can win.
+_BESIDE_DEFAULTS = (
+    *(Tiling(16, 64, 128, 4, stages, swap=True, tma=stages > 4) for stages in (4, 6)),
+    Tiling(16, 128, 128, 4, 4, swap=True),
+    Tiling(32, 64, 128, 4, 6, swap=True),
+    Tiling(64, 32, 128, 4, 8),
+)
+_ON_TENSOR_CORES = tuple(
+    Tiling(1, 16, 256 * warps, warps, 1, schedule="rowwise", tma=False) for warps in (1, 2, 4, 8)
 )
 _SHARED_BESIDE_STAGES = 1024
 _MEET_US_FOR_A_COLUMN = 0.06
@@ -31,6 +41,7 @@ class Fp8Work(Work):
         Tiling(64, 128, 128, 4, 3),
         Tiling(128, 128, 128, 8, 3),
         *_WAVES,
+        Tiling(64, 128, 64, 4, 3),
         Tiling(64, 64, 32, 4, 3),
         Tiling(32, 32, 32, 4, 2),
     )
@@ -40,7 +51,8 @@ class Fp8Work(Work):
     def __init__(self, shape: Shape, device: Device) -> None:
         super().__init__(shape, device)
         self.defaults = tuple(map(self._swapped, self.defaults))
-        self._is_grouped = "groups" in shape
+        self.specialises &= shape["layout"] == "nt"
+        self._shape = shape
         self._rows_for_a_group = (shape["m"] - 1) / shape.get("groups", 1)
 
     def estimate_us(self, t: Tiling, split: int) -> float:
@@ -48,7 +60,7 @@ class Fp8Work(Work):
             slowed = max(0.0, self._rows_for_a_group - 0.25)
         else:  # a tiled program that has few steps is mostly waiting for its first
             slowed = 0.4 / max(2, self.largest[2] / FP8_STEP) ** 2 if t.schedule == "tiled" else 0.0
-        if self._is_grouped and 1 < t.block_m < 2 * self._rows_for_a_group < 4 * t.block_m < 256:
+        if "groups" in self._shape and 1 < t.block_m < 2 * self._rows_for_a_group < 4 * t.block_m < 256:
             slowed += 0.04  # groups are seldom even, so many of them would take a second tile
         meet_us = _MEET_US_FOR_A_COLUMN * t.block_n if split > 1 and t.schedule in SPECIALISED else 0.0
         return super().estimate_us(t, split) * (1 + slowed) + meet_us
@@ -65,7 +77,7 @@ class Fp8Work(Work):
         if t.schedule in SPECIALISED:
             stage_bytes, staging_bytes = self.stage_bytes(t) + 4 * t.block_m, t.block_m * t.block_n
             needed = t.num_stages * stage_bytes + staging_bytes + _SHARED_BESIDE_STAGES
-            return self.specialises and t.block_k == FP8_STEP and needed <= self.shared_bytes
+            return self.specialises and is_legal(t._asdict(), self._shape) and needed <= self.shared_bytes
         return super().fits(t, programs)
 
     def math_us(self, t: Tiling) -> float:
@@ -73,13 +85,21 @@ class Fp8Work(Work):
         if t.schedule in SPECIALISED:
             return 1.1 * super().math_us(t)
         is_alone = self.tiles(t.block_m, t.block_n)[0] <= self.multiprocessors
-        return max(1.6 * super().math_us(t), _LONE_STEP_US * is_alone)
+        return max(1.6 * super().math_us(t) * (FP8_STEP / t.block_k) ** 0.5, _LONE_STEP_US * is_alone)
 
     def rowwise_instructions(self, t: Tiling) -> float:
-        return 2.5 + 2.9 * t.block_n
+        return 1.5 * t.block_n if t.block_n > 8 else 2.5 + 2.9 * t.block_n
+
+    def rowwise_us(self, t: Tiling) -> float:
+        """A step that was prefetched does not wait for memory."""
+        later_steps = max(self.largest[2] - 1, 0) // t.block_k
+        return super().rowwise_us(t) - (0.28 * later_steps if t.num_stages > 1 else 0.0)
 
     def tilings(self) -> Iterator[Tiling]:
+        if self.specialises:
+            yield from (*self.defaults, *_BESIDE_DEFAULTS, *self.rowwise, *_ON_TENSOR_CORES)
+            yield from (t._replace(num_stages=2) for t in (*self.rowwise, *_ON_TENSOR_CORES))
+            return
         for t in super().tilings():
             if t.schedule == "rowwise" or (t.schedule not in SPECIALISED and t.block_k <= FP8_STEP):
                 yield self._swapped(t)
-        yield from _WAVES

@@ -53,9 +53,29 @@ def with_epilogue(a, b, offs):
 )
 def test_rowwise_is_exact_under_any_scales_that_hold_for_a_run(rows, weights, device):
     a, b, offs = operands(rows, weights, [0, 2, 0, 1], 11, 272, device)
-    config, epilogue = {"schedule": "rowwise", "block_n": 8, "block_k": 256}, with_epilogue(a, b, offs)
+    config, epilogue = (
+        {"schedule": "rowwise", "block_n": 8, "block_k": 256, "num_stages": 2},
+        with_epilogue(a, b, offs),
+    )
     got = tiletune.grouped_gemm(a, b, offs, **epilogue, out_dtype=F32, config=config)
     assert_equal(got, exact_product(a, b, offs, F32, **epilogue))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("blocks", "sides"), [("blocks", (16, 1024, 4)), ("rows", (32, 256, 2)), ("long", (16, 256, 1))]
+)
+def test_a_few_rows_are_exact_on_the_tensor_cores(blocks, sides, device):
+    knobs = Knobs(1, *sides[:2], 1, sides[2], 2, 8, False, False, "rowwise")
+    for n, k in (5, 16), (300, 1200):
+        a, b, offs = operands(*BLOCKS[blocks], [0, 2, 0, 1, 0], n, k, device)
+        epilogue = with_epilogue(a, b, offs)
+        problem = Problem(a, b, offs, **epilogue, out=a.values.new_empty(5, n, dtype=F32))
+        assert make_plan(problem, knobs).kernel.__name__ == "rowwise_mma_kernel"
+        got = tiletune.grouped_gemm(a, b, offs, **epilogue, out_dtype=F32, config=knobs._asdict())
+        assert_equal(got, exact_product(a, b, offs, F32, **epilogue))
+    offs[2] = 0
+    assert tiletune.grouped_gemm(a, b, offs, config=knobs._asdict()).isnan().all()
 
 
 @pytest.mark.gpu
@@ -105,7 +125,7 @@ def test_a_dense_product_in_waves_keeps_a_nan_in_its_row(device):
     ],
 )
 def test_a_gemm_quantises_gathered_rows_results_as_a_launch_of_its_own_does(weights, n, gate, device):
-    a, b, offs = operands((1, 128), weights, [70, 0, 200], n * (2 if gate else 1), 272, device)
+    a, b, offs = operands((1, 128), weights, [100, 0, 170], n * (2 if gate else 1), 272, device)
     a.values[0] = 0
     rows = torch.randint(50, (270,), dtype=torch.int32, device=device)
     before = exact_product(a.dequantize(F32)[rows], b, offs, F32)
@@ -132,6 +152,10 @@ LAYERS = {
     "unsorted-weights": (FEW | OSS | {"format": "fp8_row", "quantize_rows": False}, WAYS["unsorted"]),
     "unsorted-ungated": (FEW | {"tokens": 2, "experts": 16, "width": 400, "gated": False}, {"sort": False}),
     "unsorted-default": (FEW | {"hidden": 2048, "width": 768}, None),
+    "unsorted-prefetching": (
+        FEW | {"hidden": 1040},
+        WAYS["unsorted"] | {"up_num_stages": 2, "down_num_stages": 2},
+    ),
     "fused": (MANY | {"bias": True}, in_waves("wide")),
     "fused-split": (MANY | {"dtype": torch.float16}, in_waves("dealt-split")),
     "fused-rows": (MANY | OSS | {"format": "fp8_row", "width": 144}, in_waves("wide", gather=False)),
@@ -149,7 +173,7 @@ def test_an_fp8_layer_is_right_its_own_ways(name, device):
     args, options = layer_of(device, **{"format": "fp8"} | fields)
     args[3][0, 0] = -1
     exact = reference.experts(args[0].double(), *args[1:], **options)
-    for _ in range(2):  # the second repeats the first one's launches
+    for _ in range(2 if device.type == "cuda" else 1):  # there the second repeats the first one's launches
         got = tiletune.experts(*args, **options, config=config)
         errors, bound = (got - exact).norm(dim=1) / exact.norm(dim=1), 2 * torch.finfo(BF16).eps
         # The tensor cores' sums are short of bits, which may tip one of the gate's results to the next value.

@@ -49,17 +49,25 @@ def look_up(a: Gathered, row: gl.tensor, end: gl.tensor, V: Variant) -> gl.tuple
 
 @gluon.jit
 def fetch(
-    a: Gathered, starts: gl.tuple, at: gl.tensor, k: gl.tensor, stages: Stages, slot: gl.tensor, V: Variant
+    a: Gathered,
+    starts: gl.tuple,
+    at: gl.tensor,
+    k: gl.tensor,
+    stages: Stages,
+    slot: gl.tensor,
+    V: Variant,
+    both: gl.tensor = True,
 ) -> None:
-    """Starts the copies into a slot that is free."""
+    """Starts the copies into a slot that is free, of the upper half or of `both`."""
     vector: gl.constexpr = _vector(a.matrix.pointer.dtype.element_ty)
     depth = gl.arange(0, V.block_k, gl.SliceLayout(0, _layout(vector, V.block_k, gl.num_warps())))
     columns = multiple(at, vector) + depth
     first = on_16_bytes(a.matrix.pointer) + columns
     for i in gl.static_range(2):
-        pointers = first[None, :] + (starts[i].to(gl.int64) * vector)[:, None]
-        inside = (starts[i] >= 0)[:, None] & (columns < multiple(k, vector))[None, :]
-        async_load(stages.a.index(2 * slot + i), pointers, inside)
+        if i == 0 or both:
+            pointers = first[None, :] + (starts[i].to(gl.int64) * vector)[:, None]
+            inside = (starts[i] >= 0)[:, None] & (columns < multiple(k, vector))[None, :]
+            async_load(stages.a.index(2 * slot + i), pointers, inside)
     async_copy.mbarrier_arrive(stages.full.index(slot), increment_count=False)
 
 
@@ -72,9 +80,10 @@ def gather(matrix: Matrix, index: gl.tensor, k: gl.tensor, stages: Stages, board
         starts, steps = look_up(a, job.row, job.end, V), Steps(0, gl.cdiv(k, V.block_k))
         if V.pieces > 0:
             steps = share_of(steps, divide(gl.program_id(0), job.slices)[1], job.slices)
+        both = V.schedule != "specialised" or job.row + V.block_m // 2 < job.end
         for step in range(steps.first, steps.end):
             mbarrier.wait(stages.free.index(slot), phase)
-            fetch(a, starts, step * V.block_k, k, stages, slot, V)
+            fetch(a, starts, step * V.block_k, k, stages, slot, V, both)
             slot, phase = rings.advance(slot, phase, V.stages)
         turn += 1
         job = rings.next_job(board, turn, WARPS)
