@@ -51,7 +51,7 @@ def with_epilogue(a, b, offs):
 @pytest.mark.parametrize(
     ("rows", "weights"), [((1, 128), (8, 32)), ((2, 48), (3, None)), (BF16, (None, 128)), (F32, (1, 16))]
 )
-def test_rowwise_is_exact_under_any_scales_that_hold_for_a_run(rows, weights, device):
+def test_rowwise_is_exact_under_awkward_scales_that_hold_for_a_run(rows, weights, device):
     a, b, offs = operands(rows, weights, [0, 2, 0, 1], 11, 272, device)
     config, epilogue = (
         {"schedule": "rowwise", "block_n": 8, "block_k": 256, "num_stages": 2},
@@ -65,7 +65,7 @@ def test_rowwise_is_exact_under_any_scales_that_hold_for_a_run(rows, weights, de
 @pytest.mark.parametrize(
     ("blocks", "sides"), [("blocks", (16, 1024, 4)), ("rows", (32, 256, 2)), ("long", (16, 256, 1))]
 )
-def test_a_few_rows_are_exact_on_the_tensor_cores(blocks, sides, device):
+def test_a_few_awkward_rows_are_exact_on_the_tensor_cores(blocks, sides, device):
     knobs = Knobs(1, *sides[:2], 1, sides[2], 2, 8, False, False, "rowwise")
     for n, k in (5, 16), (300, 1200):
         a, b, offs = operands(*BLOCKS[blocks], [0, 2, 0, 1, 0], n, k, device)
@@ -90,7 +90,7 @@ def test_a_few_rows_are_exact_on_the_tensor_cores(blocks, sides, device):
         ("long", "dealt-split", BF16),
     ],
 )
-def test_many_rows_are_exact_in_waves(blocks, way, dtype, device):
+def test_many_awkward_rows_are_exact_in_waves(blocks, way, dtype, device):
     """N ends in each half of a tile, and the last case takes more than one wave."""
     for ms, n, k in ([3, 0, 180, 65], 72, 16), ([64, 129], 392, 656), ([700, 1, 0, 1000, 290], 2264, 400):
         a, b, offs = operands(*BLOCKS[blocks], ms, n, k, device)
