@@ -96,9 +96,17 @@ def _rowwise_fp8(step: str, shape: Shape) -> list[Knobs]:
 
 def _unsorted(step: str, shape: Shape, device: Device) -> Sequence[Knobs]:
     """Best first."""
-    if unsorted_schedule(shape) == "direct":
-        return mxfp4.ranked(_gemm_shape(step, shape), device, {"schedule": "direct", "block_m": 8})
-    return _rowwise(step, shape)
+    if unsorted_schedule(shape) != "direct":
+        return _rowwise(step, shape)
+    ranked = mxfp4.ranked(_gemm_shape(step, shape), device, {"schedule": "direct", "block_m": 8})
+    slots = triton.next_power_of_2(shape["top_k"]) if step == "down" else 1
+
+    def fills_multiprocessor(knobs: Knobs) -> bool:
+        """A program of the second launch has its warps for each choice."""
+        depth = knobs["block_k"] // (64 * knobs["num_warps"])
+        return mxfp4.direct_registers(knobs["block_n"] // 16, depth, 8) * knobs["num_warps"] * slots > 1024
+
+    return sorted(ranked, key=fills_multiprocessor)
 
 
 def _tiled(step: str, shape: Shape, device: Device, given: Knobs) -> Knobs:

@@ -75,7 +75,9 @@ def _up_mxfp4(
             codes + expert * codes_0 + atom * 512, scales + expert * scales_0 + atom * 32, HIDDEN
         )
         row, end = x + (slot // TOP_K).to(gl.int64) * x_0, gl.where(thread % 32 < 4, HIDDEN, 0)
-        sides = add_warps(multiply(weights, (row,), (end,), HIDDEN, gl.num_warps(), DEPTH), SIDES, apart)
+        sides = add_warps(
+            multiply(weights, (row,), (end,), HIDDEN, gl.num_warps(), DEPTH, HIDDEN % 64 > 0), SIDES, apart
+        )
         columns, inside = _places(sides[0], column, WIDTH)
         if bias is not None:
             added: gl.tuple = ()
@@ -142,7 +144,7 @@ def _down_mxfp4(
     wait_for_previous(CHAINED)
     k = gl.where(here, WIDTH, 0)
     rows, ends = (inner + slot * WIDTH,), (gl.where(thread % 32 < 4, k, 0),)
-    sums = multiply(Weights(codes, scales, k), rows, ends, WIDTH, WARPS, DEPTH)
+    sums = multiply(Weights(codes, scales, k), rows, ends, WIDTH, WARPS, DEPTH, WIDTH % 64 > 0)
     total = add_warps(((sums[0] + even) * share, sums[1], (sums[2] + odd) * share, sums[3]), 1, False)[0]
     columns, inside = _places(total, column, HIDDEN)
     gl.store(out + token * HIDDEN + columns, total.to(gl.bfloat16), inside)

@@ -34,6 +34,7 @@ _ONLY_FEW_ROWS = {
 # Every value that a candidate or a default can have. A tune searches the cost model's shortlist, not this.
 SPACE: dict[str, tuple[Any, ...]] = {
     **{knob: (*values, *_ONLY_FEW_ROWS.get(knob, ())) for knob, values in LIST_SPACE.items()},
+    "band": (*LIST_SPACE["band"], 64),
     "tma": (False, True),
     "schedule": tuple(SCHEDULES),
 }

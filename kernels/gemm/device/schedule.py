@@ -4,7 +4,7 @@ Tiles are numbered group by group. Within a group they go down bands of `band` r
 column, so that the programs running at one time share rows of A and columns of B in L2.
 
 A group's row tiles are no taller than their number needs, so that they take about equally long and read B
-together. The `specialised` and `staged` schedules fill them instead, because they skip empty parts.
+together. The `specialised` schedule fills them instead, because it skips an empty half.
 """
 
 from typing import NamedTuple
@@ -100,6 +100,17 @@ def in_bands(
 
 
 @triton.jit
+def filled_tile(down: tl.tensor, across: tl.tensor, table: Groups, m: tl.tensor, V: Variant) -> Tile:
+    """Row tile `down` of all, where only a group's last is short. `table` is None for a dense GEMM."""
+    if table is None:
+        group, start, end = down * 0, 0, m
+    else:
+        group, start, end, above = _find_group(table, down)
+        down -= above
+    return Tile(group, start + down * V.block_m, across * (V.block_n // V.per_output), end)
+
+
+@triton.jit
 def locate(
     number: tl.tensor, table: Groups, m: tl.tensor, column_tiles: tl.tensor, band: tl.tensor, V: Variant
 ) -> Tile:
@@ -113,7 +124,7 @@ def locate(
     row_tiles = divide(end - start + (V.block_m - 1), V.block_m)[0]
     down, across = in_bands(down, across, row_tiles, column_tiles, band)
     height = V.block_m
-    if table is not None and V.schedule != "specialised" and V.schedule != "staged":
+    if table is not None and V.schedule != "specialised":
         height = divide(end - start - 1, row_tiles)[0] + 1
         end = tl.minimum(end, start + (down + 1) * height)
     return Tile(group, start + down * height, across * (V.block_n // V.per_output), end)

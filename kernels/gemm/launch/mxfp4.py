@@ -20,9 +20,10 @@ from tiletune.kernels.gemm.launch.plan import Descriptor, Late, Plan, Pointer, S
 from tiletune.kernels.gemm.launch.strides import rows_are_aligned
 from tiletune.kernels.gemm.problem import Gate, Problem
 from tiletune.kernels.gemm.schedules import Knobs
-from tiletune.kernels.gemm.tuning.mxfp4 import MOST_GROUPS, most_stages, part_of
+from tiletune.kernels.gemm.tuning.mxfp4 import MOST_GROUPS, direct_registers, most_stages, part_of
 
 _LINE = 128  # bytes that TMA swizzles together
+_MOST_GRID_SIDE = 65_535  # but for the first
 _MOST_LOADS = 8  # of 16 bytes of weights, that a thread has in flight
 
 
@@ -41,7 +42,7 @@ def can_decode(rows: Tensor, weights: MXFP4, gate: Gate | None) -> bool:
     )
 
 
-def supports_direct(problem: Problem, knobs: Knobs) -> bool:
+def _supports(problem: Problem) -> bool:
     return (
         can_decode(problem.a, problem.weights.mT, problem.gate)
         and problem.groups <= MOST_GROUPS
@@ -49,10 +50,14 @@ def supports_direct(problem: Problem, knobs: Knobs) -> bool:
     )
 
 
+def supports_direct(problem: Problem, knobs: Knobs) -> bool:
+    return _supports(problem) and variants.count_tiles(problem, knobs).row_tiles <= _MOST_GRID_SIDE
+
+
 def supports_staged(problem: Problem, knobs: Knobs) -> bool:
     out, weights = problem.output(), problem.weights
     return (
-        supports_direct(problem, knobs)
+        _supports(problem)
         and problem.rows is None
         and all(can_describe(tensor, 1) for tensor in (problem.a, weights.values, weights.scales, out))
         and problem.n * out.itemsize % 16 == 0  # a TMA store writes whole runs of 16 bytes
@@ -73,8 +78,7 @@ def direct_tile(block_n: int, block_k: int, warps: int, gate: Gate | None) -> tu
 
 def direct_options(strips: int, depth: int, rows: int, warps: int) -> dict[str, int]:
     """With no limit on registers, ptxas takes more than it needs, and fewer programs fit."""
-    registers = 24 + 5 * strips * depth + (6 * depth + 4 * strips + 2) * rows // 8 + 2 * strips
-    return {"num_warps": warps, "maxnreg": min(-(-registers // 8) * 8, 2048 // warps)}
+    return {"num_warps": warps, "maxnreg": min(direct_registers(strips, depth, rows), 2048 // warps)}
 
 
 def plan_direct(problem: Problem, knobs: Knobs) -> Plan:
@@ -93,11 +97,11 @@ def plan_direct(problem: Problem, knobs: Knobs) -> Plan:
             "b_scales_0": weights.scales.stride(0),
         },
         "row_tiles": counts.row_tiles,
-        "band": knobs.band,
         "V": variants.at_compile_time(variants.variant_of(problem, knobs)),
+        "HALF_ATOM": problem.k % ATOM > 0,
     }
     options = direct_options(strips, depth, knobs.block_m, knobs.num_warps) | chain_options(problem.chained)
-    return Plan(direct_kernel, (counts.tiles, 1, 1), arguments, options)
+    return Plan(direct_kernel, (counts.tiles // counts.row_tiles, counts.row_tiles, 1), arguments, options)
 
 
 @dataclass(frozen=True)

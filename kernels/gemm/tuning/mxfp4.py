@@ -1,4 +1,8 @@
-"""Candidates for MXFP4 weights on Hopper, ranked by a small model of the two kernels that decode them."""
+"""Candidates for MXFP4 weights on Hopper, ranked by a small model of the two kernels that decode them.
+
+Its rates were fitted on an H200. With up to about a hundred rows, both kernels wait mostly for
+instructions to issue.
+"""
 
 import itertools
 import math
@@ -14,8 +18,9 @@ from tiletune.kernels.gemm.tuning.model import bytes_of, sizes_of
 
 MOST_GROUPS = 512  # one warp holds the offsets in its registers
 _SHARED_BYTES = 232_448 - 2048  # less the barriers, and what aligning takes
-_SHORTLIST_WITHIN, _SHORTLIST = 1.35, 24
-_MEMORY_BYTES = 3.6e6  # in a microsecond: between an H100's and an H200's
+_SHORTLIST_WITHIN, _SHORTLIST = 1.25, 20
+_CACHED_BYTES = 16 << 20  # of A, that stay in L2 as the weights stream through
+_MEMORY_BYTES = 4.3e6  # in a microsecond
 
 
 def part_of(block_m: int) -> int:
@@ -29,6 +34,22 @@ def most_stages(block_m: int, block_n: int, block_k: int, staging_bytes: int) ->
     return max(1, room // (2 * block_m * block_k + block_n * block_k * 17 // 32))
 
 
+def direct_registers(strips: int, depth: int, block_m: int) -> int:
+    """What a thread of the direct kernel needs, with `depth` atoms of each strip in flight."""
+    needed = 18 + 5 * strips * depth + 6 * depth + 6 * strips
+    if block_m == 16:
+        needed = max(needed, 20 + (5 * strips + 14) * max(depth // 2, 1) + 10 * strips)
+    return math.ceil(needed / 8) * 8
+
+
+def _atom_us(height: int, warpgroups: int, atoms: int, is_two_products: bool) -> float:
+    """Of the staged kernel, with `atoms` in a step. Busy tensor cores leave a scheduler 0.4 of its slots."""
+    tensor = 2 * height * warpgroups
+    instructions = warpgroups * (74 + 26 / atoms + 20 * is_two_products)
+    lone = 330 + tensor / warpgroups  # a warpgroup decodes, and then waits for its products
+    return max(tensor + max(0, instructions - 0.4 * tensor) / 0.7, lone) / 1720
+
+
 class _Work:
     def __init__(self, shape: Shape, device: Device) -> None:
         sizes = sizes_of(shape) or [(1, 1, 1)]
@@ -38,31 +59,35 @@ class _Work:
 
     def direct(self) -> Iterator[Knobs]:
         for m, n, warps, depth in itertools.product((8, 16), (16, 32, 64), (2, 4, 8), (1, 2, 4)):
-            if 32 <= n * depth <= 64:
+            if 32 <= n * depth <= 128 and (m == 8 or (depth > 1 and max(self.rows) > 8)):
                 yield Knobs(m, n, 64 * warps * depth, 1, warps, 1, 8, swap=True, schedule="direct")
 
     def staged(self) -> Iterator[Knobs]:
+        band = 64 if 2 * sum(self.rows) * self.k <= _CACHED_BYTES else 8
         for m, n in SCHEDULES["staged"].tiles:
             for k in (64, 128) if m > 32 else (128, 256):
                 most = most_stages(m, n, k, 128 * self.out_size)
                 stages = max((count for count in SPACE["num_stages"] if count <= most), default=0)
                 tiles = sum(math.ceil(rows / m) for rows in self.rows) * math.ceil(self.n / n)
-                fills = min(
-                    self.multiprocessors // (tiles % self.multiprocessors or math.inf), self.k / k / 2
-                )
+                left = tiles % self.multiprocessors
+                fills = min(self.multiprocessors // left, self.k / k / 2) if left else 1
                 for split in (s for s in (1, 2, 3, 4, 6, 8) if stages >= 3 and (s == 1 or s <= fills)):
-                    yield Knobs(m, n, k, split, 4, stages, 8, swap=True, tma=True, schedule="staged")
+                    yield Knobs(m, n, k, split, 4, stages, band, swap=True, tma=True, schedule="staged")
 
     def _direct_us(self, t: Knobs) -> float:
         strips, depth = t.block_n // 16, max(1, t.block_k // (64 * t.num_warps))
-        programs = sum(math.ceil(m / t.block_m) for m in self.rows) * math.ceil(self.n / t.block_n)
-        steps, blocks = math.ceil(self.k / (64 * t.num_warps * depth)), t.block_m // 8
-        each = 350 + steps * (20 + depth * (14 * blocks + strips * (56 + 12 * blocks)))
-        # A multiprocessor issues 5,000 of a warp's instructions in a microsecond, and holds about 28 warps.
-        sharing = math.ceil(programs / self.multiprocessors)
-        busy_us = sharing * t.num_warps * each / 5000
-        waiting_us = max(1, sharing * t.num_warps / 28) * (1 + 0.9 * steps)
-        return 5.5 + (busy_us**3 + waiting_us**3 + self.memory_us**3) ** (1 / 3)
+        atoms, eights = self.k / 64 / t.num_warps, sum(math.ceil(m / 8) for m in self.rows)
+        row_tiles = sum(math.ceil(m / t.block_m) for m in self.rows)
+        tall = eights / row_tiles - 1  # the share of tiles that have over eight rows
+        steps = math.ceil(atoms / depth) * (1 + tall * (depth > 1))
+        each = (
+            280 + 20 * steps + atoms * (6 + 60 * strips + tall * (10 + 14 * strips))
+        )  # a warp's instructions
+        sharing = math.ceil(row_tiles * math.ceil(self.n / t.block_n) / self.multiprocessors)
+        room = max(1, 2048 // (direct_registers(strips, depth, t.block_m) * t.num_warps))
+        waves = 1 if sharing <= room else sharing / room + 0.5  # the last is seldom full, and takes as long
+        waiting_us = waves * (0.34 * steps + each / 470)
+        return 5.8 + math.hypot(sharing * t.num_warps * each / 8000, waiting_us, self.memory_us)
 
     def _staged_us(self, t: Knobs) -> float:
         part, across = part_of(t.block_m), math.ceil(self.n / t.block_n)
@@ -71,10 +96,10 @@ class _Work:
         for height in (math.ceil(rest / part) * part for _, rest in counts if rest):
             heights[height] = heights.get(height, 0) + 1
         atoms = math.ceil(self.k / t.block_k) * t.block_k / 64
-        # Two warpgroups hide less of each other's decoding than four do.
-        least_us = 0.3 if t.block_n == 256 else 0.2
         tile_us = {
-            h: 0.7 + atoms * math.hypot(least_us, h * t.block_n / 56e3) for h, n in heights.items() if n
+            height: 0.8 + atoms * _atom_us(height, t.block_n // 64, t.block_k // 64, height == 3 * part)
+            for height, count in heights.items()
+            if count
         }
         tiles = sum(heights.values()) * across
         mean_us = sum(heights[h] * us for h, us in tile_us.items()) * across / tiles
@@ -83,8 +108,8 @@ class _Work:
         if slices > 1:
             busy_us = (waves + 1 / slices) * max(tile_us.values()) + 2 + slices * max(tile_us) / part * 0.35
         else:
-            busy_us = max(mean_us * math.ceil(tiles / self.multiprocessors), *tile_us.values())
-        return 8.0 + (busy_us**6 + self.memory_us**6) ** (1 / 6)
+            busy_us = max(mean_us * (waves + bool(left)), *tile_us.values())
+        return 8.0 + (busy_us**8 + self.memory_us**8) ** (1 / 8)
 
     def estimate_us(self, t: Knobs) -> float:
         return self._direct_us(t) if t.schedule == "direct" else self._staged_us(t)

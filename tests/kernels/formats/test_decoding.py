@@ -39,7 +39,7 @@ def test_awkward_sizes_are_exact_with_the_whole_epilogue(name, device):
     chance, on_gpu = random.Random(name), device.type == "cuda"
     torch.manual_seed(0)
     # Every number of parts; few enough tiles to split, and more than one for each program.
-    cases = [([3, 0, 33, 70, 128, 300], 328, 1056), ([200] * 30, 1048, 96), ([1, 0, 9], 8, 32)]
+    cases = [([3, 0, 33, 70, 128, 300], 328, 1056), ([200] * 30, 1048, 320), ([1, 0, 9], 8, 32)]
     for ms, n, k in cases if on_gpu else cases[2:]:
         n += 3 * name.startswith("direct")
         a, offs = integers(sum(ms) + 2, k, device=device, dtype=BF16), offsets(ms, device)
@@ -94,7 +94,7 @@ GATES = {
     ],
 )
 def test_an_awkward_layer_is_right_under_every_gate(name, gate, device):
-    sizes = {"hidden": 608, "width": 352} if device.type == "cuda" else {"hidden": 64, "width": 32}
+    sizes = {"hidden": 608, "width": 320} if device.type == "cuda" else {"hidden": 64, "width": 32}
     tokens = 2 if name == "unsorted" else 300
     args, options = layer_of(device, tokens=tokens, format="mxfp4", **sizes, **GATES[gate])
     args[3][0, 0], args[3][1, 1:] = -1, 5

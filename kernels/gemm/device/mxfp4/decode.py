@@ -10,7 +10,9 @@ from triton.experimental.gluon import language as gl
 
 from tiletune.kernels.formats.mxfp4_layout import CODE_BITS, SPARE_BITS, SPREAD
 
-_REGISTERS = ".reg .pred large; .reg .b16 low, high; .reg .b32 t, r<16>, scales<2>, pair<2>, factor<4>;"
+_REGISTERS = (
+    ".reg .pred large, absent; .reg .b16 low, high; .reg .b32 t, r<16>, scales<2>, pair<2>, factor<4>;"
+)
 _MMA = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
 
 
@@ -22,8 +24,12 @@ def _masked(word: int, r: int) -> str:
 
 
 def _read_scales(word: int, blocks: int) -> str:
-    """That operand has a byte for each block's two rows. A `pair` is their factors, unless `large`."""
-    code = f"and.b32 t, ${word}, 0x80808080; setp.ne.b32 large, t, 0; vote.sync.any.pred large, large, -1;"
+    """That operand has a byte for each block's two rows. A `pair` is their factors, unless `large`.
+
+    A run that is `absent` counts as large, so that one branch serves for both.
+    """
+    code = f"and.b32 t, ${word}, 0x80808080; setp.ne.or.b32 large, t, 0, absent;"
+    code += "vote.sync.any.pred large, large, -1;"
     for b in range(blocks):
         code += f"prmt.b32 scales{b}, ${word}, 0, {0x4140 + 0x202 * b};"
         code += f"mad.lo.u32 pair{b}, scales{b}, 128, 0x3f003f00;"
@@ -53,34 +59,40 @@ def _scaled(block: int, into: str) -> str:
 
 def _decoding() -> str:
     """$0 to $15 are the registers, $16 to $19 the words, and $20 the scales."""
-    code = "".join(_masked(16 + i, 4 * i) for i in range(4)) + _read_scales(20, 2)
+    code = "".join(_masked(16 + i, 4 * i) for i in range(4)) + "mov.pred absent, 0;" + _read_scales(20, 2)
     code += "@!large bra.uni SCALE;" + _true_codes(16) + _true_scales(0) + _true_scales(1)
     return "{" + _REGISTERS + code + "\nSCALE:\n" + _scaled(0, "$") + _scaled(1, "$") + "}"
 
 
 def _multiplying(blocks: int) -> str:
-    """The operands: four sums for each of the `blocks` of rows, the words, the scales, eight values each.
+    """The operands: four sums for each of the `blocks` of rows, the words, the scales, whether to add
+    anything, and eight values for each block.
 
     Either branch does all the work, so that few registers are live at a time.
     """
-    words, fast, slow = 4 * blocks, "", _true_scales(0)
+    words, fast, slow = (
+        4 * blocks,
+        "",
+        "vote.sync.any.pred absent, absent, -1; @absent bra.uni DONE;" + _true_scales(0),
+    )
     for first in (0, 2):
         masked, products = _masked(words + first, 0) + _masked(words + first + 1, 4), _scaled(0, "r")
         # Two words share an instruction, which so finds A's values in the pairs of registers they came in.
         for b in range(blocks):
             sums = "{" + ", ".join(f"${4 * b + i}" for i in range(4)) + "}"
             for r in (0, 2):
-                x = words + 5 + 8 * b + first + 2 * r
+                x = words + 6 + 8 * b + first + 2 * r
                 products += (
                     f"{_MMA} {sums}, {{r{r}, r{r + 1}, r{r + 4}, r{r + 5}}}, {{${x}, ${x + 1}}}, {sums};"
                 )
         fast, slow = fast + masked + products, slow + masked + _true_codes(8) + products
-    code = _read_scales(words + 4, 1) + f"@large bra.uni LARGE; {fast} bra.uni DONE;\nLARGE:\n{slow}\nDONE:\n"
+    code = f"setp.eq.b32 absent, ${words + 5}, 0;" + _read_scales(words + 4, 1)
+    code += f"@large bra.uni LARGE; {fast} bra.uni DONE;\nLARGE:\n{slow}\nDONE:\n"
     return "{" + _REGISTERS + code + "}"
 
 
 def _constraints(blocks: int) -> str:
-    return ",".join(["=f"] * 4 * blocks + ["r"] * (5 + 8 * blocks) + [str(i) for i in range(4 * blocks)])
+    return ",".join(["=f"] * 4 * blocks + ["r"] * (6 + 8 * blocks) + [str(i) for i in range(4 * blocks)])
 
 
 _DECODING, _DECODED = gl.constexpr(_decoding()), gl.constexpr(",".join(["=r"] * 16 + ["r"] * 5))
@@ -97,7 +109,10 @@ def decode(words: gl.tuple, scales: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def add_run(sums: gl.tuple, weights: gl.tuple, values: gl.tuple) -> gl.tuple:
-    """`weights` are a run's words and scales. Eight rows of A have four `sums`, and eight `values`."""
+    """`weights` are a run's words, its scales, and whether it exists, which is the same for a whole warp.
+
+    Eight rows of A have four `sums`, and eight `values`.
+    """
     code: gl.constexpr = _FOR_8 if len(sums) == 4 else _FOR_16
     constraints: gl.constexpr = _ADDED_8 if len(sums) == 4 else _ADDED_16
     return gl.inline_asm_elementwise(

@@ -1,7 +1,8 @@
 """The staged kernel's loader warp: it chooses a program's tiles, and keeps the ring of stages full.
 
 Tiles differ in height, so they are drawn from a counter. Under split-K a program takes every n-th instead,
-and those of the last wave are cut into slices.
+and those of the last wave are cut into slices. A band runs on from one group into the next: short tiles wait
+for memory and tall ones for the tensor cores, so it pays to mix them.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,8 @@ from tiletune.kernels.gemm.device.matrices import ragged
 from tiletune.kernels.gemm.device.schedule import (
     count_row_tiles,
     divide,
-    locate,
+    filled_tile,
+    in_bands,
     read_groups,
     share_of,
     split_last_wave,
@@ -63,7 +65,9 @@ def load(sources: Sources, stages: Stages, board: Board, work: Tiles, V: Variant
         if V.pieces > 0 and job >= whole:
             beyond, part = divide(gl.program_id(0), parts)
             number, slices, steps = whole + beyond, parts, share_of(steps, part, parts)
-        tile = locate(number, table, work.m, column_tiles, work.band, V)
+        down, across = divide(number, column_tiles)
+        down, across = in_bands(down, across, row_tiles, column_tiles, work.band)
+        tile = filled_tile(down, across, table, work.m, V)
         count = steps.end - steps.first
         rings.announce(board, turn, Job(tile.group, tile.row, tile.column, tile.end, count, slices))
         for step in range(steps.first, steps.end):

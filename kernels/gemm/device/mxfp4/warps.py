@@ -13,11 +13,11 @@ from triton.experimental.gluon import language as gl
 from tiletune.kernels.gemm.device.mxfp4.decode import add_run
 
 _IF = "{ .reg .pred p; setp.ne.b32 p, $5, 0; "
-# Words that are not loaded may be anything: every code is finite, and they meet zeros.
 _WORDS = gl.constexpr(_IF + "@p ld.global.nc.L1::no_allocate.v4.b32 {$0, $1, $2, $3}, [$4]; }")
 _ZEROS = "".join(f"mov.b32 ${i}, 0; " for i in range(4))
-_VALUES = gl.constexpr(_IF + _ZEROS + "@p ld.global.v4.b32 {$0, $1, $2, $3}, [$4]; }")
-_SCALES = gl.constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b32 $0, 0; @p ld.global.nc.u16 $0, [$1]; }")
+_LOAD = "@p ld.global.v4.b32 {$0, $1, $2, $3}, [$4]; }"
+_VALUES, _VALUES_OR_ZEROS = gl.constexpr(_IF + _LOAD), gl.constexpr(_IF + _ZEROS + _LOAD)
+_SCALES = gl.constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; @p ld.global.nc.L2::128B.u16 $0, [$1]; }")
 
 
 class Weights(NamedTuple):
@@ -57,24 +57,34 @@ def _load(CODE: gl.constexpr, pointers: gl.tensor, mask: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _load_scales(pointers: gl.tensor, mask: gl.tensor) -> gl.tuple:
+def _load_scales(pointers: gl.tensor, mask: gl.tensor) -> gl.tensor:
     given = pointers.to(gl.int64), mask.to(gl.int32)
-    return (gl.inline_asm_elementwise(_SCALES, "=&r,l,r", given, gl.int32, False, 1),)
+    return gl.inline_asm_elementwise(_SCALES, "=&r,l,r", given, gl.int32, False, 1)
 
 
 @gluon.jit
 def multiply(
-    weights: Weights, rows: gl.tuple, ends: gl.tuple, k: gl.tensor, WARPS: gl.constexpr, DEPTH: gl.constexpr
+    weights: Weights,
+    rows: gl.tuple,
+    ends: gl.tuple,
+    k: gl.tensor,
+    WARPS: gl.constexpr,
+    DEPTH: gl.constexpr,
+    HALF_ATOM: gl.constexpr,
 ) -> gl.tuple:
     """Each warp's sums, four for each of `rows`. WARPS share K, each with DEPTH atoms in flight.
 
     `rows` point to eight rows of A, one for every four threads. `ends` are K for those that exist, or 0.
+    The sums of the others may be anything. HALF_ATOM says that K may end within an atom.
     """
     strip, thread = grid(weights.codes.shape[0])
     thread %= 32 * WARPS
-    place = thread // 32 * 64 + thread % 4 * 16
+    place, run = thread // 32 * 64, thread % 4 * 16
+    load_values: gl.constexpr = _VALUES_OR_ZEROS if HALF_ATOM else _VALUES
     codes, scales = weights.codes + thread * 16, weights.scales + thread // 2 * 2
-    rows = [row + place for row in rows]
+    rows = [row + (place + run) for row in rows]
+    if HALF_ATOM:
+        ends = [end - run for end in ends]
     zero = (strip * thread * 0).to(gl.float32)
     sums: gl.tuple = ()
     for _ in gl.static_range(len(rows)):
@@ -84,11 +94,12 @@ def multiply(
         values: gl.tuple = ()
         for i in gl.static_range(0, WARPS * DEPTH, WARPS):
             inside = place + 64 * i < weights.k
-            runs += (_load(_WORDS, codes + 512 * i, inside) + _load_scales(scales + 32 * i, inside),)
+            words, pair = _load(_WORDS, codes + 512 * i, inside), _load_scales(scales + 32 * i, inside)
+            runs += ((words[0], words[1], words[2], words[3], pair, inside.to(gl.int32)),)
         for i in gl.static_range(0, WARPS * DEPTH, WARPS):
             for j in gl.static_range(len(rows)):
                 first, inside = rows[j] + 64 * i, place + 64 * i < ends[j]
-                values += _load(_VALUES, first, inside) + _load(_VALUES, first + 8, inside)
+                values += _load(load_values, first, inside) + _load(load_values, first + 8, inside)
         for i in gl.static_range(DEPTH):
             sums = add_run(sums, runs[i], values[8 * len(rows) * i : 8 * len(rows) * (i + 1)])
         place += 64 * WARPS * DEPTH
