@@ -14,6 +14,7 @@ import contextlib
 import functools
 import json
 import multiprocessing
+import os
 import re
 import statistics
 import sys
@@ -91,7 +92,7 @@ def compile_all(found: Iterable[Contender]) -> None:
         for call in calls_to_compile(contender):
             jobs |= dict.fromkeys(pending_compiles(call))
     # Forked, the workers have the kernels that triton_kernels has just generated.
-    with multiprocessing.get_context("fork").Pool() as pool:
+    with multiprocessing.get_context("fork").Pool(min(len(os.sched_getaffinity(0)), 32)) as pool:
         pool.map(compile_or_skip, jobs, chunksize=1)
 
 

@@ -78,6 +78,7 @@ SCHEDULES = {
     "specialised": _IN_WAVES._replace(splits="nothing"),
     "dealt": _IN_WAVES,
     "lockstep": _IN_WAVES,
+    "paired": _IN_WAVES._replace(splits="nothing", tiles=((128, 256),), formats=("plain",)),
     "rowwise": Schedule(
         "rowwise",
         splits="nothing",
@@ -113,6 +114,7 @@ SCHEDULES = {
     ),
 }
 SPECIALISED = tuple(name for name, schedule in SCHEDULES.items() if schedule.kernel == "specialised")
+MODELLED = tuple(name for name in SPECIALISED if name != "paired")  # which is tried beside `lockstep`
 _UNSPLIT = {"split_k": _only(1)}
 
 

@@ -128,6 +128,8 @@ def legal_gemm_configs(chance, schema, shape, schedule):
         space["schedule"] = [schedule]
     if schedule == "rowwise":  # or few draws would be legal
         space |= {"block_m": [1], "block_n": [1, 2, 4, 8], "block_k": [16, 128, 1024], "split_k": [1]}
+    if schedule == "paired":
+        space |= {"block_m": [128], "block_n": [256], "split_k": [1]}
     for _ in range(10_000):
         config = Config({knob: chance.choice(values) for knob, values in space.items()})
         if schema.allows(config, shape):

@@ -47,6 +47,11 @@ def _can_gather(a: torch.Tensor) -> bool:
     )
 
 
+def _ends_narrow(problem: Problem, knobs: Knobs) -> bool:
+    width = knobs.block_n // problem.per_output
+    return knobs.schedule == "paired" and problem.n > width and 0 < problem.n % width <= width // 2
+
+
 def plan(problem: Problem, knobs: Knobs) -> Plan:
     from tiletune.kernels.gemm.device.specialised.kernel import specialised_kernel  # needs a tested Gluon
 
@@ -58,6 +63,9 @@ def plan(problem: Problem, knobs: Knobs) -> Plan:
         _STAGING_BYTES // (half * problem.result_dtype.itemsize), knobs.block_n // problem.per_output // 2
     )
     gathers = variant.gathers
+    narrow_blocks = Blocks(
+        knobs.block_k, knobs.block_n // 2, variant.b_unit, for_gluon=True, gate=problem.gate
+    )
     arguments = {
         **variants.problem_arguments(problem),
         **variants.scratch_arguments(knobs, counts.programs, 1 + counts.programs if variant.pieces else 1),
@@ -67,6 +75,8 @@ def plan(problem: Problem, knobs: Knobs) -> Plan:
         "b_tma": Descriptor(
             "b", Blocks(knobs.block_k, knobs.block_n, variant.b_unit, for_gluon=True, gate=problem.gate)
         ),
+        "narrow_tma": Descriptor("b", narrow_blocks) if _ends_narrow(problem, knobs) else None,
+        "NARROW": variants.at_compile_time(variant._replace(block_n=knobs.block_n // 2)),
         "out_tma": Descriptor("out", Blocks(half, width, 1, for_gluon=True)),
         "row_tiles": counts.row_tiles,
         "band": knobs.band,

@@ -6,7 +6,7 @@ from typing import Any
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device
 from tiletune.kernels.formats.fields import formats_in
-from tiletune.kernels.gemm.schedules import SPECIALISED, check_knobs
+from tiletune.kernels.gemm.schedules import SPECIALISED, check_knobs, is_legal
 from tiletune.kernels.gemm.tuning import mxfp4
 from tiletune.kernels.gemm.tuning.fp8 import Fp8Work
 from tiletune.kernels.gemm.tuning.model import Tiling, Work
@@ -35,7 +35,16 @@ def shortlist(shape: Shape, device: Device) -> list[Config]:
         if estimate_us <= limit_us
         for band in ((8, 4, 16) if work.largest[0] > 4 * tiling.block_m else (8,))
     ]
-    return list(dict.fromkeys([*likely, default(shape, device, {})]))
+    twins = [each for config in likely for each in (*_paired(config, shape), config)]
+    return list(dict.fromkeys([*twins, default(shape, device, {})]))
+
+
+def _paired(config: Config, shape: Shape) -> list[Config]:
+    """What may beat a configuration in lockstep, where N leaves its last tiles half empty."""
+    if config.get("schedule") != "lockstep":
+        return []
+    twin, (whole, rest) = config.replace({"schedule": "paired"}), divmod(shape["n"], config["block_n"])
+    return [twin] if whole and 0 < 2 * rest <= config["block_n"] and is_legal(twin, shape) else []
 
 
 def _holding(t: Tiling, held: Mapping[str, Any], has_tma: bool) -> Tiling:

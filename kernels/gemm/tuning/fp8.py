@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.records import Device
-from tiletune.kernels.gemm.schedules import FP8_STEP, SPECIALISED, is_legal
+from tiletune.kernels.gemm.schedules import FP8_STEP, MODELLED, SPECIALISED, is_legal
 from tiletune.kernels.gemm.tuning.model import Tiling, Work
 
 _WAVES = tuple(
     Tiling(128, block_n, FP8_STEP, 8, stages, schedule=schedule)
     for block_n, stages in ((256, 4), (128, 6))
-    for schedule in SPECIALISED
+    for schedule in MODELLED
 )
 # Beside the Gluon kernel, only small tiles of the portable one can win.
 _BESIDE_DEFAULTS = (

@@ -13,7 +13,7 @@ from tiletune.autotune.values.dtypes import itemsize
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device
 from tiletune.kernels.formats.fields import formats_in
-from tiletune.kernels.gemm.schedules import SCHEDULES, SPECIALISED, is_legal
+from tiletune.kernels.gemm.schedules import MODELLED, SCHEDULES, SPECIALISED, is_legal
 from tiletune.kernels.gemm.schema import LIST_SPACE, SPACE
 from tiletune.kernels.gemm.tuning.routing import deal_rows
 
@@ -64,7 +64,7 @@ _DEFAULTS = (
     Tiling(128, 128, 64, 8, 3),
     Tiling(128, 128, 64, 8, 6, schedule="specialised"),
     Tiling(128, 128, 128, 8, 3, schedule="specialised"),
-    *(Tiling(128, 256, 64, 8, 4, schedule=schedule) for schedule in SPECIALISED),
+    *(Tiling(128, 256, 64, 8, 4, schedule=schedule) for schedule in MODELLED),
     Tiling(128, 128, 32, 8, 3),
     Tiling(64, 64, 32, 4, 3),
     Tiling(32, 32, 32, 4, 2),
@@ -244,5 +244,5 @@ class Work:
                 yield plain._replace(schedule="persistent")
         if m >= 128 and n >= 64:
             in_waves = self.tiles(m, n)[0] > self.multiprocessors
-            for schedule in SPECIALISED if in_waves else SPECIALISED[:1]:
+            for schedule in MODELLED if in_waves else MODELLED[:1]:
                 yield Tiling(m, n, k, 8, 0, schedule=schedule)

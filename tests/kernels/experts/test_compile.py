@@ -9,12 +9,12 @@ from support.cross_compile import TARGETS, cross_compile
 from support.experts import WAYS
 
 
-def call(tokens, transposed=False, config=None, **options):
+def call(tokens, hidden=2048, transposed=False, config=None, **options):
     """A Qwen3 layer with a quarter of its experts."""
     new = lambda *size: torch.empty(size, dtype=torch.bfloat16)  # noqa: E731
-    weights = [new(32, k, n).mT if transposed else new(32, n, k) for n, k in ((1536, 2048), (2048, 768))]
+    weights = [new(32, k, n).mT if transposed else new(32, n, k) for n, k in ((1536, hidden), (hidden, 768))]
     ids = torch.empty(tokens, 8, dtype=torch.int64)
-    tiletune.experts(new(tokens, 2048), *weights, ids, new(tokens, 8), config=config, **options)
+    tiletune.experts(new(tokens, hidden), *weights, ids, new(tokens, 8), config=config, **options)
 
 
 def default_calls():
@@ -39,10 +39,14 @@ def test_defaults_compile_and_fit_on_every_target_and_chain_only_where_the_hardw
 
 
 def hopper_calls():
-    call(4096, config=WAYS["specialised"] | {"up_block_n": 128, "up_block_k": 128})
+    call(
+        4096,
+        2112,
+        config=WAYS["specialised"] | {"up_block_n": 128, "up_block_k": 128, "down_schedule": "paired"},
+    )
 
 
-def test_the_gatherer_copies_16_bytes_at_a_time_and_each_of_its_threads_arrives():
+def test_the_gatherer_copies_16_bytes_at_a_time_and_a_last_tile_may_be_narrow():
     launches = cross_compile(hopper_calls, ["sm_90"])["sm_90"]
     assert [launch.name for launch in launches[:5]] == [
         "_tally",
@@ -55,3 +59,7 @@ def test_the_gatherer_copies_16_bytes_at_a_time_and_each_of_its_threads_arrives(
     assert first.sass.count("LDGSTS.E") == first.sass.count("LDGSTS.E.BYPASS.128") == 8
     assert "cp.async.mbarrier.arrive.noinc" in first.assembly
     assert set(re.findall(r"mbarrier.init.*, (\d+);", first.assembly)) == {"129", "2", "1"}
+    # That N leaves half of a tile. Both widths keep their wgmmas in flight, in both warpgroups.
+    second = launches[3]
+    assert second.spills == 0 and second.sass.count("WARPGROUP.DEPBAR.LE gsb0, 0x1") == 4
+    assert second.sass.count("HGMMA.64x128x16") == second.sass.count("HGMMA.64x256x16") == 8

@@ -160,3 +160,15 @@ def test_a_tensor_that_is_not_in_its_memory_is_refused_after_a_plain_one_was_tak
     for change in REFUSED.values():
         with pytest.raises(tiletune.InputError, match=f"^{Layer._fields[place]} "):
             tiletune.experts(*args[:place], change(args[place]), *args[place + 1 :])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("gather", "layout", "gate"), [(True, "nt", {}), (False, "nt", GPT_OSS), (True, "nn", GPT_OSS)]
+)
+def test_many_waves_of_paired_tiles(device, gather, layout, gate):
+    config = WAYS["specialised"] | {"up_schedule": "paired", "down_schedule": "paired", "gather": gather}
+    for tokens, hidden, width in ((12_000, 312, 168), (12_050, 384, 192), (12_100, 520, 136)):
+        args, options = layer_of(device, tokens=tokens, hidden=hidden, width=width, layout=layout, **gate)
+        args[3][::7, 1] = -1
+        assert_near_exact(tiletune.experts(*args, **options, config=config), args, options)

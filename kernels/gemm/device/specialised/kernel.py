@@ -3,6 +3,7 @@
 One program stays on each multiprocessor. Its loader warp runs ahead of two warpgroups, so one tile's loads
 overlap the last one's epilogue. It needs TMA for A (row-major), B and the output, 16-bit operands and K > 0.
 With a `row_index`, the loader has four warps, which gather A's rows from `a`, and `a_tma` is None.
+`narrow_tma` and `NARROW` describe B and the tile at half the width, for the end of N. The first may be None.
 The first of `counters` is the loaders', and each tile that is split has two more.
 """
 
@@ -39,6 +40,7 @@ def specialised_kernel(
     row_index: gl.tensor,
     a_tma: tma.tensor_descriptor,
     b_tma: tma.tensor_descriptor,
+    narrow_tma: tma.tensor_descriptor,
     out_tma: tma.tensor_descriptor,
     partials: gl.tensor,
     counters: gl.tensor,
@@ -60,6 +62,7 @@ def specialised_kernel(
     alpha_0: gl.tensor,
     beta_0: gl.tensor,
     V: Variant,
+    NARROW: Variant,
 ) -> None:
     output = Output(
         Matrix(out, out_0, out_1),
@@ -87,9 +90,9 @@ def specialised_kernel(
     left = gatherer.Gathered(Matrix(a, a_0, 1), row_index) if V.gathers else a_tma
     (offsets_fall,) = gl.warp_specialize(
         [
-            (multiply, (out_tma, stages, board, upper, output, scratch, 0, V)),
-            (multiply, (out_tma, stages, board, lower, output, scratch, 1, V)),
-            (load, (left, b_tma, stages, board, work, V)),
+            (multiply, (out_tma, stages, board, upper, output, scratch, 0, V, narrow_tma, NARROW)),
+            (multiply, (out_tma, stages, board, lower, output, scratch, 1, V, narrow_tma, NARROW)),
+            (load, (left, b_tma, stages, board, work, V, narrow_tma, NARROW)),
         ],
         [4, gatherer.LOADER_WARPS if V.gathers else 1],
         [216, 72] if V.gathers else [224, 56],

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from tiletune.kernels.gemm.device.specialised.renamed import sync_warpgroup
+from tiletune.kernels.gemm.device.specialised.renamed import reinterpret, sync_warpgroup
 
 _JOBS = gl.constexpr(2)  # that the loader may announce ahead
 _FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -50,6 +50,19 @@ def barriers(SLOTS: gl.constexpr, FILLERS: gl.constexpr = 1, READERS: gl.constex
         mbarrier.init(full.index(slot), count=FILLERS)
         mbarrier.init(free.index(slot), count=READERS)
     return full, free
+
+
+@gluon.jit
+def in_halves(stages: Stages, b_tma: tma.tensor_descriptor) -> Stages:
+    """The same ring, for blocks of B of half the size."""
+    shape: gl.constexpr = [2 * stages.b.shape[0]] + b_tma.block_type.shape  # noqa: RUF005
+    return Stages(stages.a, reinterpret(stages.b, b_tma.dtype, shape, b_tma.layout), stages.full, stages.free)
+
+
+@gluon.jit
+def block_of_b(stages: Stages, slot: gl.tensor) -> gl.shared_memory_descriptor:
+    """Where the ring is cut finer than its slots, a block fills the start of one."""
+    return stages.b.index(slot * (stages.b.shape[0] // stages.full.shape[0]))
 
 
 @gluon.jit

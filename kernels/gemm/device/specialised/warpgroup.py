@@ -11,7 +11,7 @@ from tiletune.kernels.gemm.device.schedule import divide
 from tiletune.kernels.gemm.device.specialised import rings
 from tiletune.kernels.gemm.device.specialised.loader import draw, has_rows, overhang
 from tiletune.kernels.gemm.device.specialised.renamed import sync_warpgroup, tma_store
-from tiletune.kernels.gemm.device.specialised.rings import Board, Stages
+from tiletune.kernels.gemm.device.specialised.rings import Board, Job, Stages
 from tiletune.kernels.gemm.device.store import apply_epilogue
 from tiletune.kernels.gemm.device.types import Matrix, Output, Scratch, Tile, Variant
 
@@ -26,46 +26,72 @@ def multiply(
     scratch: Scratch,
     HALF: gl.constexpr,
     V: Variant,
+    narrow: tma.tensor_descriptor,
+    NARROW: Variant,
 ) -> gl.tuple:
     """Returns whether the offsets fall. Triton 3.6 lets a partition return only a tuple."""
-    half: gl.constexpr = V.block_m // 2
     out, source, bias = aligned(output.matrix, V), aligned(output.source, V), aligned(output.bias, V)
     output = Output(out, output.n, source, bias, output.alpha, output.beta)
     turn, slot, phase = 0, 0, 0
     job = rings.next_job(board, turn)
     while job.group >= 0:
-        tile = Tile(job.group, job.row + HALF * half, job.column, job.end)
-        if has_rows(tile.row, tile.end, V):
-            acc = gl.zeros([half, V.block_n], gl.float32, _sums_layout(V.block_n))
-            for step in range(job.steps):
-                mbarrier.wait(stages.full.index(slot), phase)
-                if V.b_unit == 1:
-                    b = stages.b.index(slot).reshape([V.block_k, V.block_n])
-                else:
-                    b = stages.b.index(slot).reshape([V.block_n, V.block_k]).permute([1, 0])
-                a = stages.a.index(2 * slot + HALF).reshape([half, V.block_k])
-                pending = hopper.warpgroup_mma(a, b, acc, is_async=True)
-                acc = hopper.warpgroup_mma_wait(1, [pending])
-                mbarrier.arrive(stages.free.index(rings.before(slot, V.stages)), pred=step > 0)
-                slot, phase = rings.advance(slot, phase, V.stages)
-            total = hopper.warpgroup_mma_wait(0, [acc])
-            mbarrier.arrive(stages.free.index(rings.before(slot, V.stages)))
-            is_whole = job.slices == 1
-            if V.pieces > 0 and job.slices > 1:
-                total, is_whole = add_slices(total, scratch, job.slices, HALF, V)
-            if is_whole:
-                sums = halves(total) if V.per_output == 2 and not V.in_pairs else (total,)
-                _store(sums, out_tma, staging, output, tile, 0, V)
+        if narrow is not None and job.column + V.block_n // V.per_output > output.n:
+            halved = rings.in_halves(stages, narrow)
+            slot, phase = _do(job, out_tma, halved, slot, phase, staging, output, scratch, HALF, NARROW)
         else:
-            for _ in range(job.steps):
-                mbarrier.wait(stages.full.index(slot), phase)
-                sync_warpgroup()
-                mbarrier.arrive(stages.free.index(slot))
-                slot, phase = rings.advance(slot, phase, V.stages)
+            slot, phase = _do(job, out_tma, stages, slot, phase, staging, output, scratch, HALF, V)
         turn += 1
         job = rings.next_job(board, turn)
     tma.store_wait(0)
     return (job.row < 0,)
+
+
+@gluon.jit
+def _do(
+    job: Job,
+    out_tma: tma.tensor_descriptor,
+    stages: Stages,
+    slot: gl.tensor,
+    phase: gl.tensor,
+    staging: gl.shared_memory_descriptor,
+    output: Output,
+    scratch: Scratch,
+    HALF: gl.constexpr,
+    V: Variant,
+) -> gl.tuple:
+    """Returns the next slot and phase."""
+    half: gl.constexpr = V.block_m // 2
+    tile = Tile(job.group, job.row + HALF * half, job.column, job.end)
+    if has_rows(tile.row, tile.end, V):
+        acc = gl.zeros([half, V.block_n], gl.float32, _sums_layout(V.block_n))
+        for step in range(job.steps):
+            mbarrier.wait(stages.full.index(slot), phase)
+            if V.b_unit == 1:
+                b = rings.block_of_b(stages, slot).reshape([V.block_k, V.block_n])
+            else:
+                b = rings.block_of_b(stages, slot).reshape([V.block_n, V.block_k]).permute([1, 0])
+            a = stages.a.index(2 * slot + HALF).reshape([half, V.block_k])
+            pending = hopper.warpgroup_mma(a, b, acc, is_async=True)
+            acc = hopper.warpgroup_mma_wait(1, [pending])
+            mbarrier.arrive(stages.free.index(rings.before(slot, V.stages)), pred=step > 0)
+            slot, phase = rings.advance(slot, phase, V.stages)
+        total = hopper.warpgroup_mma_wait(0, [acc])
+        mbarrier.arrive(stages.free.index(rings.before(slot, V.stages)))
+        is_whole = job.slices == 1
+        if V.pieces > 0 and job.slices > 1:
+            total, is_whole = add_slices(total, scratch, job.slices, HALF, V)
+        if is_whole:
+            sums = halves(total) if V.per_output == 2 and not V.in_pairs else (total,)
+            _store(sums, out_tma, staging, output, tile, 0, V)
+        if V.block_n // V.per_output == out_tma.block_type.shape[3]:
+            tma.store_wait(0)  # a lone piece leaves the first buffer busy, and not the second
+    else:
+        for _ in range(job.steps):
+            mbarrier.wait(stages.full.index(slot), phase)
+            sync_warpgroup()
+            mbarrier.arrive(stages.free.index(slot))
+            slot, phase = rings.advance(slot, phase, V.stages)
+    return slot, phase
 
 
 @gluon.jit

@@ -97,7 +97,7 @@ def scaled_kernel(
             [
                 (multiply, (upper, stages, ring, board, scales, scratch, 0, V)),
                 (multiply, (lower, stages, ring, board, scales, scratch, 1, V)),
-                (load, (a_tma, b_tma, stages, board, work, V)),
+                (load, (a_tma, b_tma, stages, board, work, V, None, None)),
                 (fetch, (scales, row_index, n, k, ring, stages, board, V)),
                 (gatherer.gather, (Matrix(a, a_0, 1), row_index, k, stages, board, V)),
             ],
@@ -109,7 +109,7 @@ def scaled_kernel(
             [
                 (multiply, (upper, stages, ring, board, scales, scratch, 0, V)),
                 (multiply, (lower, stages, ring, board, scales, scratch, 1, V)),
-                (load, (a_tma, b_tma, stages, board, work, V)),
+                (load, (a_tma, b_tma, stages, board, work, V, None, None)),
                 (fetch, (scales, row_index, n, k, ring, stages, board, V)),
             ],
             [4, 1, 1],
