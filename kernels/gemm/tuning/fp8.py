@@ -22,6 +22,7 @@ _BESIDE_DEFAULTS = (
 _ON_TENSOR_CORES = tuple(
     Tiling(1, 16, 256 * warps, warps, 1, schedule="rowwise", tma=False) for warps in (1, 2, 4, 8)
 )
+_SHORT_K = 1024  # below it, a warp without the tensor cores has too few weights in flight
 _SHARED_BESIDE_STAGES = 1024
 _MEET_US_FOR_A_COLUMN = 0.06
 _LONE_STEP_US = 0.24  # of a tiled program that has its multiprocessor to itself
@@ -52,6 +53,8 @@ class Fp8Work(Work):
         super().__init__(shape, device)
         self.defaults = tuple(map(self._swapped, self.defaults))
         self.specialises &= shape["layout"] == "nt"
+        if self.specialises and shape["k"] < _SHORT_K:
+            self.rowwise = (_ON_TENSOR_CORES[0]._replace(num_stages=2),)
         self._shape = shape
         self._rows_for_a_group = (shape["m"] - 1) / shape.get("groups", 1)
 
@@ -97,8 +100,8 @@ class Fp8Work(Work):
 
     def tilings(self) -> Iterator[Tiling]:
         if self.specialises:
-            yield from (*self.defaults, *_BESIDE_DEFAULTS, *self.rowwise, *_ON_TENSOR_CORES)
-            yield from (t._replace(num_stages=2) for t in (*self.rowwise, *_ON_TENSOR_CORES))
+            yield from (*self.defaults, *_BESIDE_DEFAULTS, *Fp8Work.rowwise, *_ON_TENSOR_CORES)
+            yield from (t._replace(num_stages=2) for t in (*Fp8Work.rowwise, *_ON_TENSOR_CORES))
             return
         for t in super().tilings():
             if t.schedule == "rowwise" or (t.schedule not in SPECIALISED and t.block_k <= FP8_STEP):

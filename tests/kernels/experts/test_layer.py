@@ -139,7 +139,7 @@ def test_a_captured_layer_follows_new_routing(device, way):
         ({"limit": -1.0}, "^limit must be above 0"),
         ({"alpha": torch.ones(())}, "^alpha must be a number"),
         ({"gate_up": torch.zeros(12, 40, 72).bfloat16(), "interleaved": True}, "^interleaved needs a gate"),
-        ({"config": {"sort": False}}, "sort=false needs one token"),
+        ({"config": {"sort": False}}, "sort=false needs .*; one token"),
         ({"config": {"down_block_m": 48}}, "for the down GEMM, block_m must be a power of two"),
         ({"config": {"sort": True, "up_schedule": "rowwise"}}, "up_schedule must be rowwise where"),
         ({"config": {"block_m": 16}}, "knob of experts"),
