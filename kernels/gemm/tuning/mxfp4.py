@@ -62,12 +62,21 @@ class _Work:
             if 32 <= n * depth <= 128 and (m == 8 or (depth > 1 and max(self.rows) > 8)):
                 yield Knobs(m, n, 64 * warps * depth, 1, warps, 1, 8, swap=True, schedule="direct")
 
+    def deepest(self, block_m: int, block_n: int, block_k: int) -> int:
+        most = most_stages(block_m, block_n, block_k, 128 * self.out_size)
+        return max((stages for stages in SPACE["num_stages"] if stages <= most), default=1)
+
+    def holding(self, base: Knobs, given: Mapping[str, Any]) -> Knobs:
+        t = base._replace(**given)
+        if t.schedule == "staged" and "num_stages" not in given and min(t.block_m, t.block_n, t.block_k) > 0:
+            return t._replace(num_stages=max(2, self.deepest(t.block_m, t.block_n, t.block_k)))
+        return t
+
     def staged(self) -> Iterator[Knobs]:
         band = 64 if 2 * sum(self.rows) * self.k <= _CACHED_BYTES else 8
         for m, n in SCHEDULES["staged"].tiles:
             for k in (64, 128) if m > 32 else (128, 256):
-                most = most_stages(m, n, k, 128 * self.out_size)
-                stages = max((count for count in SPACE["num_stages"] if count <= most), default=0)
+                stages = self.deepest(m, n, k)
                 tiles = sum(math.ceil(rows / m) for rows in self.rows) * math.ceil(self.n / n)
                 left = tiles % self.multiprocessors
                 fills = min(self.multiprocessors // left, self.k / k / 2) if left else 1
@@ -81,13 +90,14 @@ class _Work:
         tall = eights / row_tiles - 1  # the share of tiles that have over eight rows
         steps = math.ceil(atoms / depth) * (1 + tall * (depth > 1))
         each = (
-            280 + 20 * steps + atoms * (6 + 60 * strips + tall * (10 + 14 * strips))
+            140 + 20 * steps + atoms * (6 + 60 * strips + tall * (10 + 14 * strips))
         )  # a warp's instructions
         sharing = math.ceil(row_tiles * math.ceil(self.n / t.block_n) / self.multiprocessors)
         room = max(1, 2048 // (direct_registers(strips, depth, t.block_m) * t.num_warps))
-        waves = 1 if sharing <= room else sharing / room + 0.5  # the last is seldom full, and takes as long
+        waves = 1 if sharing <= room else sharing / room + 1  # the last is seldom full, and takes as long
         waiting_us = waves * (0.34 * steps + each / 470)
-        return 5.8 + math.hypot(sharing * t.num_warps * each / 8000, waiting_us, self.memory_us)
+        ends_us = 5.3 + each / 3000 + 0.1 * strips  # long programs leave the device half empty at the end
+        return ends_us + math.hypot(sharing * t.num_warps * each / 8000, waiting_us, self.memory_us)
 
     def _staged_us(self, t: Knobs) -> float:
         part, across = part_of(t.block_m), math.ceil(self.n / t.block_n)
@@ -109,6 +119,7 @@ class _Work:
             busy_us = (waves + 1 / slices) * max(tile_us.values()) + 2 + slices * max(tile_us) / part * 0.35
         else:
             busy_us = max(mean_us * (waves + bool(left)), *tile_us.values())
+        busy_us *= 1 + 1.2 / t.num_stages**2  # in a short ring, the warpgroups wait for each other
         return 8.0 + (busy_us**8 + self.memory_us**8) ** (1 / 8)
 
     def estimate_us(self, t: Knobs) -> float:
@@ -132,7 +143,7 @@ def ranked(shape: Shape, device: Device, given: Mapping[str, Any]) -> list[Confi
         schedules = ["direct", "staged"][: 1 + (shape["n"] * itemsize(shape["out_dtype"]) % 16 == 0)]
     work = _Work(shape, device)
     bases = [t for t in (*work.direct(), *work.staged()) if t.schedule in schedules]
-    legal = {t: None for base in bases if is_legal((t := base._replace(**given))._asdict(), shape)}
+    legal = {t: None for base in bases if is_legal((t := work.holding(base, given))._asdict(), shape)}
     timed = sorted((work.estimate_us(t), t) for t in legal)
     likely = [t for us, t in timed if us <= _SHORTLIST_WITHIN * timed[0][0]][:_SHORTLIST]
     return [Config((knob, getattr(t, knob)) for knob in SPACE) for t in likely]

@@ -116,6 +116,8 @@ def test_defaults_follow_the_rows_of_a_group_and_leave_the_rest_to_the_portable_
     others = schedule(A100, m=8), schedule(m=8, dtype="f16"), schedule(m=8, layout="nn")
     assert set(others) <= {"tiled", "persistent"}
     assert default_of(GEMM, H100, m=128, n=2048, k=16384)["split_k"] > 1
+    tile = way("staged", 128, 256, 64)
+    assert default_of(GEMM, H100, tile, m=512, n=4096, k=4096)["num_stages"] == 7  # all that fit
     layer = {"experts": 64, "top_k": 4, "hidden": 2048, "width": 1024}
     assert [default_of(EXPERTS, H100, tokens=t, **layer)["sort"] for t in (1, 64)] == [False, True]
     assert default_of(EXPERTS, A100, tokens=1, **layer)["sort"]
