@@ -101,14 +101,14 @@ def constant(value: Any) -> Any:
 
 
 def encode_config(config: Mapping[str, Any] | None) -> str | None:
-    """An operator cannot take a mapping."""
+    """An operator cannot take a mapping. The text is one line, since Inductor pastes it into a comment."""
     if config is not None and not isinstance(config, Mapping):
         raise InputError(f"config must be a mapping of knobs, not {type(config).__name__}")
-    return None if config is None else "\n".join([f"{knob}={constant(v)}" for knob, v in config.items()])
+    return None if config is None else "\t".join([f"{knob}={constant(v)}" for knob, v in config.items()])
 
 
 def decode_config(text: str | None) -> dict[str, str] | None:
-    return None if text is None else dict(pair.split("=", 1) for pair in text.splitlines())
+    return None if text is None else dict(pair.split("=", 1) for pair in text.split("\t") if pair)
 
 
 def fronts(kernel: Tunable, route: Callable[..., tuple[Tunable, Any, Any]] | None = None) -> Callable[[F], F]:
