@@ -32,7 +32,7 @@ def widths(done):
 def test_a_model_id_is_read_through_the_hubs_cache(dry_run):
     done = dry_run("maker/Tiny-1.5")
     assert widths(done) == [48, 32]
-    assert "maker/Tiny-1.5 is quantised as fp8" in done.stderr
+    assert {json.loads(line)["format"] for line in done.stdout.splitlines()} == {"fp8_24xall", "fp8_matrix"}
     assert "no file or folder maker/other, and Hugging Face gave no" in dry_run("maker/other", 2).stderr
 
 
