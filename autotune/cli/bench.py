@@ -73,7 +73,7 @@ def _show(benchmarks: Sequence[Benchmark]) -> None:
     print_table(columns, (row for benchmark in benchmarks for row in _rows(benchmark)))
     real = [b for b in benchmarks if not b.study.device.simulated]
     gains = (figures.gain(figures.fastest_peer_us(b.peers), b.served.latency_us) for b in real)
-    if summary := figures.mean_gain(gains):
+    if summary := figures.mean_gain(gains, (name for benchmark in real for name in benchmark.peers)):
         print_line("\n" + summary.strip())
 
 

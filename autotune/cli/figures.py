@@ -34,10 +34,11 @@ def fastest_peer_us(baselines: Mapping[str, Timing]) -> float | None:
     return min((timing.latency_us for name, timing in baselines.items() if name != "default"), default=None)
 
 
-def mean_gain(gains: Iterable[float | None]) -> str:
+def mean_gain(gains: Iterable[float | None], peers: Iterable[str]) -> str:
     """A sentence on the gains over each shape's fastest peer, or nothing where there are not several."""
     known = [value for value in gains if value]
     if len(known) < 2:
         return ""
     mean = statistics.geometric_mean(known)
-    return f" Against the peers: {times(mean)} as a geometric mean, {times(min(known))} at worst."
+    against = "the plain reference, where there is no peer" if "reference" in peers else "the peers"
+    return f" Against {against}: {times(mean)} as a geometric mean, {times(min(known))} at worst."

@@ -166,7 +166,8 @@ def _show(results: Sequence["Result"], elapsed_s: float) -> None:
     print_table(["shape", "winner", ">µs", ">rate", ">vs default", ">vs peer"], rows)
     measured, reused = sum(r.measured for r in results), sum(r.reused for r in results)
     counts = f"{measured} configuration{'' if measured == 1 else 's'} measured and {reused} reused"
-    print_line(f"\n{counts} in {elapsed_s:.0f} s.{figures.mean_gain(gains)}")
+    summary = figures.mean_gain(gains, (name for result in results for name in result.baselines))
+    print_line(f"\n{counts} in {elapsed_s:.0f} s.{summary}")
 
 
 def _explain_failures(result: "Result") -> None:
