@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 
 import tiletune
@@ -10,18 +11,22 @@ from support.cross_compile import TARGETS, cross_compile
 from support.winners import H100
 from tiletune.autotune.exchange.winners_file import load_winners
 from tiletune.autotune.suites.read import read_suite
+from tiletune.autotune.values.catalog import builtin_schemas
 from tiletune.kernels.gemm.schedules import SPECIALISED
-from tiletune.kernels.gemm.schema import GROUPED
 
 
-def shipped():
-    for file in sorted((ROOT / "kernels/gemm/winners").glob("*.json")):
+def shipped(files="*/winners/*.json"):
+    for file in sorted((ROOT / "kernels").glob(files)):
         _, _, shapes = load_winners(json.loads(file.read_bytes()))
         yield from (winner for evidence in shapes for winner in evidence.winners)
 
 
+def plain():
+    return shipped("gemm/winners/h100.json")
+
+
 def call_each():
-    for winner in shipped():
+    for winner in plain():
         shape = winner.study.shape
         assert (shape["dtype"], shape["layout"]) == ("bf16", "nt")
         a = torch.empty(shape["m"], shape["k"], dtype=torch.bfloat16)
@@ -33,19 +38,22 @@ def call_each():
 
 def test_each_is_legal():
     for winner in shipped():
-        assert winner.trial.config.keys() == GROUPED.space.keys()
-        assert GROUPED.allows(winner.trial.config, winner.study.shape)
+        schema = builtin_schemas()[winner.study.kernel]
+        assert winner.trial.config.keys() == schema.space.keys()
+        assert schema.allows(winner.trial.config, winner.study.shape)
 
 
 def test_each_compiles_for_sm_90_to_the_kernel_of_its_schedule_and_fits():
     kernels = {"rowwise": "rowwise_kernel"} | dict.fromkeys(SPECIALISED, "specialised_kernel")
-    for winner, launch in zip(shipped(), cross_compile(call_each, ["sm_90"])["sm_90"], strict=True):
+    for winner, launch in zip(plain(), cross_compile(call_each, ["sm_90"])["sm_90"], strict=True):
         assert launch.name == kernels.get(winner.trial.config["schedule"], "grouped_kernel")
         assert launch.shared_bytes <= TARGETS["sm_90"].shared_bytes
 
 
-def test_every_shape_of_the_moe_suite_has_one():
-    assert {entry.shape(GROUPED) for entry in read_suite("moe")} <= {w.study.shape for w in shipped()}
+@pytest.mark.parametrize("suite", ["moe", "layers", "gradients", "quantised"])
+def test_every_shape_of_the_published_suites_has_one(suite):
+    shapes = {entry.shape(builtin_schemas()[entry.kernel]) for entry in read_suite(suite)}
+    assert shapes <= {winner.study.shape for winner in shipped()}
 
 
 def test_they_answer_where_there_is_no_database(tmp_path):
