@@ -8,13 +8,18 @@ from tiletune.autotune.values.records import INTERPRETER
 _DRIVER = "libcuda.so.1"
 
 
+def wants_interpreter() -> bool:
+    """TRITON_INTERPRET as Triton reads it, for those who must know before they import Triton."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
 def device_name() -> str:
     """What a program here gets as `cuda:0`; the interpreter where there is none, or Triton is told to use it.
 
     Only CUDA's driver can say: NVML numbers cards by their slots, and knows nothing of CUDA_VISIBLE_DEVICES,
     CUDA_DEVICE_ORDER or the choice of a MIG instance. Asking makes no context, so it takes no GPU memory.
     """
-    if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
+    if wants_interpreter():
         return INTERPRETER
     try:
         driver = ctypes.CDLL(_DRIVER)

@@ -18,6 +18,7 @@ import warnings
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+from tiletune.autotune.lookup.machine import wants_interpreter
 from tiletune.autotune.values.errors import TiletuneError
 
 MESSAGE_BYTES = 4096
@@ -59,7 +60,7 @@ def _import_libraries() -> int | str:
     try:
         import torch
 
-        gpus = 0 if os.environ.get("TRITON_INTERPRET") == "1" else torch.cuda.device_count()
+        gpus = 0 if wants_interpreter() else torch.cuda.device_count()
         if not gpus:
             os.environ["TRITON_INTERPRET"] = "1"
         import triton.runtime.cache
