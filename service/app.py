@@ -8,6 +8,7 @@ from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.store.store import Store
 from tiletune.service import dashboard, errors, sign_in
 from tiletune.service.api import best, diff, docs, health, records, runs, winners
+from tiletune.service.description import DESCRIPTION
 from tiletune.service.guard import Guard
 from tiletune.service.metrics import Meter, Metrics
 from tiletune.service.models.common import Refusal
@@ -26,6 +27,7 @@ def create_app(
         title="tiletune",
         version="1",
         summary="Kernel configurations that were seen to give the right result, with the evidence.",
+        description=DESCRIPTION,
         docs_url=None,
         redoc_url=None,
         responses={"4XX": {"model": Refusal, "description": "Refused, with the cause."}},

@@ -1,4 +1,4 @@
-"""What one request may ask for. Each limit is well above real use; docs/service.md states them."""
+"""What one request may ask for. Each limit is well above real use; `description.py` states them."""
 
 MAX_BODY_BYTES = 4 * 2**20
 MAX_LOOKUPS = 2_000

@@ -33,6 +33,7 @@ def command(
     """Show what broke, slowed or sped up between two environments, kernel versions or exports.
 
     By default, between each kernel's last two. Exits with 1 if a shape broke or slowed, or none is compared.
+    Versions are named triton, torch, runtime, driver and version, which is the kernel's. A start is enough.
     """
     if old and new and (_is_file(old) or _is_file(new)):
         if other := next((side for side in (old, new) if not _is_file(side)), None):

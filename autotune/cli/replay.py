@@ -29,7 +29,13 @@ def command(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a search strategy on a recorded space, with no GPU."""
+    """Score a search strategy on a recorded space, with no GPU.
+
+    The score is the optimum over the best found, as a mean over the seeds. Give the nearest --prior first.
+
+    FILE is UTF-8 CSV of up to 32 MiB and 500,000 rows. It is unpacked if its name ends in .gz.
+    An ms that is empty, NaN or inf is a failure. Repeated rows give their median.
+    """
     space = read_space(file)
     priors = [read_space(path) for path in prior or ()]
     for path, known in zip(prior or (), priors, strict=True):

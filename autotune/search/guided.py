@@ -1,4 +1,8 @@
-"""Bayesian optimisation that counts compiles, and ends among the neighbours of the best."""
+"""Bayesian optimisation that counts compiles, and ends among the neighbours of the best.
+
+It opens with what won on similar shapes. Then each pick has the most expected gain for its cost, and every
+second one is a knob away from the best. A gain among the closing neighbours opens the search again.
+"""
 
 from collections.abc import Iterable
 

@@ -72,6 +72,9 @@ _IN_WAVES = Schedule(
 FP8_STEP = 128
 _FP8_BLOCKS = {"block_m": _only(128), "block_n": _powers_of_two(128, 256), "block_k": _only(FP8_STEP)}
 _EVERY_FORMAT = ("plain", "fp8", "mxfp4")
+# In the Gluon kernel, `specialised` draws tiles from a counter and skips a half past the group's end. `dealt`
+# gives each program every n-th tile and skips nothing, so programs read an operand together and share one
+# read of L2. `lockstep` also waits for the other programs after each tile, so that they do not drift apart.
 SCHEDULES = {
     "tiled": Schedule("portable", splits="every tile", formats=_EVERY_FORMAT),
     "persistent": Schedule("portable", splits="the last wave", formats=_EVERY_FORMAT),

@@ -33,6 +33,8 @@ def fill_random_(
 
     Give `seed`, any integer, which is hashed into a good key; or `key`, which is used as it is. uint32 and
     int32 take whole words. Floats are uniform from `low` to `high`, and rounding can reach either end.
+    A float is `fma(signed word, (high − low)·2⁻³², (low + high)/2)` in f32, rounded to its dtype.
+    `key` and `offset` are below 2⁶⁴, and the counter wraps.
     """
     if needs_operator(out):
         check_operands(out=out)

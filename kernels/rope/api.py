@@ -34,6 +34,15 @@ def rope_(
     elements (2i, 2i+1) in style "interleaved", the default, and (i, i + rotary_dim/2) in style "half".
     `scaling` is a Hugging Face `rope_scaling` or `rope_parameters`, and needs a `style`. `cos_sin`, an f32
     table [positions, rotary_dim] of cosines and then sines, stands for both `base` and `scaling`.
+
+    `scaling` may hold `rope_theta` and `partial_rotary_factor`. Its other keys depend on `rope_type`:
+
+    - "linear" needs `factor`.
+    - "llama3" needs `factor`, `low_freq_factor`, `high_freq_factor` and `original_max_position_embeddings`.
+    - "yarn" needs `factor` and `original_max_position_embeddings`. It may have `beta_fast`, `beta_slow`,
+      `truncate`, `attention_factor`, and `mscale` with `mscale_all_dim`.
+    - "proportional" may have `factor`. Its `partial_rotary_factor` is the share of the whole head's pairs
+      that turn. Gemma 4 has a mapping for each kind of layer: pass `rope_parameters["full_attention"]`.
     """
     is_followed = wants_gradient(q, k, cos_sin)
     if is_followed or needs_operator(q, k, positions, cos_sin):

@@ -83,5 +83,8 @@ def winners(
     device: Text | None = None,
     studies: Annotated[bool, Query(description="False gives only the kernels and devices.")] = True,
 ) -> Response:
-    """Every winner, in the format of `tiletune export`. It is what programs with TILETUNE_URL read."""
+    """Every winner, in the format of `tiletune export`. It is what programs with TILETUNE_URL read.
+
+    `studies=false` gives only the kernels and devices. A name with no records gives an empty export.
+    """
     return tagged_pieces(request, request.app.state.export.pieces(kernel or None, device or None, studies))

@@ -71,15 +71,18 @@ def shapes(
 
 @router.get("/shapes/{shape_key}", response_model=ShapeHistory, summary="Latency over time and environment")
 def shape_history(request: Request, shape_key: Text) -> Response:
+    """With the latest 200 verdicts. A `shape_key` is the same in every database."""
     return _reply(request, finding.known_history(request, shape_key))
 
 
 @router.get("/failures", response_model=Failures, summary="Failures by status and cause")
 def failures_by_cause(request: Request, kernel: Filter = None, device: Filter = None) -> Response:
+    """The counts are exact. Causes come from the 10 newest studies with each status; `v_failures` has all."""
     return _reply(request, request.app.state.store.stats.failures(kernel, device))
 
 
 @router.get("/knobs", response_model=KnobEffects, summary="What each knob's values cost")
 def knobs(request: Request, kernel: Text, device: Filter = None) -> Response:
+    """For each value, its best latency over the best with any value, in a sample of up to 50 shapes."""
     group = finding.one_group(request, kernel, device)
     return _reply(request, request.app.state.store.stats.knob_effects(summaries.select([group])))
