@@ -1,4 +1,4 @@
-"""The views that docs/dashboard.md describes. Grafana panels and notebooks rely on their columns."""
+"""The views that docs/database.md describes. Grafana panels and notebooks rely on their columns."""
 
 from alembic import op
 

@@ -42,6 +42,25 @@ def scale(x, factor, *, block, num_warps):
 """
 
 
+def run_here(pool, words, stdout, stderr):
+    """Gives the exit status of `tiletune WORDS`."""
+
+    def shared(timeout_s):
+        pool.timeout_s = timeout_s or 60.0
+        return contextlib.nullcontext(pool)
+
+    with (
+        mock.patch.object(sys, "argv", ["tiletune", *words]),
+        mock.patch(f"tiletune.autotune.cli.{app.COMMANDS[words[0]]}.WorkerPool", shared, create=True),
+        contextlib.redirect_stdout(stdout),
+        contextlib.redirect_stderr(stderr),
+    ):
+        try:
+            app.main.__wrapped__()  # with no guard on the streams, which are not files here
+        except SystemExit as ending:
+            return ending.code
+
+
 @dataclass
 class Printed:
     stdout: str
@@ -64,17 +83,9 @@ class Desk:
         self.pool.interrupt()
 
     def run(self, command, *args, status=0):
-        argv = ["tiletune", command, *map(str, args), *([] if "--db" in args else ["--db", str(self.db)])]
-        with (
-            mock.patch.object(sys, "argv", argv),
-            mock.patch(f"tiletune.autotune.cli.{command}.WorkerPool", self._shared, create=True),
-            contextlib.redirect_stdout(io.StringIO()) as stdout,
-            contextlib.redirect_stderr(io.StringIO()) as stderr,
-        ):
-            try:
-                app.main.__wrapped__()  # with no guard on the streams, which are not files here
-            except SystemExit as ending:
-                code = ending.code
+        words = [command, *map(str, args), *([] if "--db" in args else ["--db", str(self.db)])]
+        stdout, stderr = io.StringIO(), io.StringIO()
+        code = run_here(self.pool, words, stdout, stderr)
         printed = Printed(stdout.getvalue(), stderr.getvalue())
         assert code == status, printed
         return printed
@@ -89,7 +100,3 @@ class Desk:
 
     def trials(self, kernel, *fields):
         return self.json("trials", kernel, *fields)["items"]
-
-    def _shared(self, timeout_s):
-        self.pool.timeout_s = timeout_s or 60.0
-        return contextlib.nullcontext(self.pool)

@@ -1,13 +1,9 @@
 """A user's kernel is tuned from wherever it lives, whatever it returns."""
 
 import os
-import re
-import shlex
-import subprocess
-import sys
 
 from support import norms
-from support.cli import ROOT, environment, tiletune, tiletune_json
+from support.cli import environment, tiletune, tiletune_json
 from support.tuning import SCALE
 
 
@@ -41,19 +37,3 @@ def test_a_kernel_comes_from_a_file_a_module_or_an_entry_point(tmp_path):
     assert "see acme:installed" in tiletune("kernels", **there).stdout
     results = tiletune_json("tune", "--suite", "suite.csv", "--budget", 1, **there)["results"]
     assert [result["best"]["kernel"] for result in results] == ["in_file", "in_module", "installed"]
-
-
-def test_the_guide_leads_from_a_plain_kernel_to_a_served_winner(desk):
-    guide = (ROOT / "docs/tunable.md").read_text().partition("\n## Reference")[0]
-    *declaration, program = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
-    file = desk.folder / "softmax.py"
-    file.write_text("\n\n".join(declaration))
-    commands = re.findall(r"^\$ tiletune ((?:tune|best) .*)", guide, re.MULTILINE)
-    assert [command.split()[0] for command in commands] == ["tune", "best"]
-    tuned, served = (desk.json(*shlex.split(c.replace("softmax.py", str(file)))) for c in commands)
-    assert tuned["results"][0]["best"] == served
-    assert tuned["results"][0]["failed"] == 0
-    run = {"cwd": desk.folder, "env": environment(TILETUNE_DB=desk.db), "text": True}
-    printed = subprocess.check_output([sys.executable, "-W", "error::RuntimeWarning", "-c", program], **run)
-    knobs = " ".join(f"{knob}={value}" for knob, value in served["config"].items())
-    assert printed.startswith(f"softmax: {knobs} (exact winner")

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from support.cli import ROOT
 from support.results import SECOND, key, one_in_each_state, tune, validate
 
-MANUAL = (ROOT / "docs" / "dashboard.md").read_text()
+MANUAL = (ROOT / "docs" / "database.md").read_text()
 
 
 def query(store, sql):
