@@ -57,8 +57,9 @@ def inputs(
 def _tolerance(shape: Shape) -> float | None:
     if shape.get("quantize_rows"):
         # The last bits of a sum may tip one of the gate's results to the next step of FP8, an eighth away.
-        # That is this share of the output, for a result of 8 deviations and a weight of 4.
-        tipped = 4 * max(shape["width"], 1) ** -0.5
+        # That is this share of the output, for a result of 8 deviations and a weight of 4. In a narrow layer
+        # one term is the whole output, of 4 deviations.
+        tipped = min(4 * max(shape["width"], 1) ** -0.5, 4 / 8)
         return tipped + _steps_of_rounding(shape) * torch.finfo(torch_dtype(shape["dtype"])).eps + 2.0**-8
     if shape["dtype"] != "f32":
         return _steps_of_rounding(shape) * torch.finfo(torch_dtype(shape["dtype"])).eps
