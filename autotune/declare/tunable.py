@@ -229,9 +229,14 @@ by_number: weakref.WeakValueDictionary[int, Tunable] = weakref.WeakValueDictiona
 
 
 def _device_of(args: Sequence[Any], kwargs: Knobs) -> torch.device:
-    for value in (*args, *kwargs.values()):
+    """The first tensor's. Where every operand is wrapped, as in FP8, the first GPU that one names."""
+    values = (*args, *kwargs.values())
+    for value in values:
         first = value[0] if isinstance(value, list | tuple) and value else value
-        if isinstance(device := getattr(first, "device", None), torch.device):
+        if isinstance(first, torch.Tensor):
+            return first.device
+    for value in values:
+        if isinstance(device := getattr(value, "device", None), torch.device) and device.type == "cuda":
             return device
     return (
         torch.device("cuda", torch.cuda.current_device())
