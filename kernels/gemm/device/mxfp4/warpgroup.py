@@ -18,7 +18,7 @@ from tiletune.kernels.gemm.device.mxfp4.loader import Stages
 from tiletune.kernels.gemm.device.mxfp4.operand import read_stage, weights_of_atom
 from tiletune.kernels.gemm.device.mxfp4.store import Target, add_slices, keep_slice, store, sums_layout
 from tiletune.kernels.gemm.device.specialised import rings
-from tiletune.kernels.gemm.device.specialised.renamed import reinterpret, sync_warpgroup
+from tiletune.kernels.gemm.device.specialised.renamed import reinterpret
 from tiletune.kernels.gemm.device.specialised.rings import Board, Job
 from tiletune.kernels.gemm.device.specialised.warpgroup import aligned
 from tiletune.kernels.gemm.device.types import Output, Scratch, Tile, Variant
@@ -56,11 +56,7 @@ def multiply(
             if V.pieces > 0 and job.slices > 1:
                 add_slices(target, tile, job.slices, WHICH, V)
         else:
-            for _ in range(job.steps):
-                mbarrier.wait(stages.full.index(slot), phase)
-                sync_warpgroup()
-                mbarrier.arrive(stages.free.index(slot))
-                slot, phase = rings.advance(slot, phase, V.stages)
+            slot, phase = rings.skip(stages, slot, phase, job.steps, V.stages)
         turn += 1
         job = rings.next_job(board, turn)
     tma.store_wait(0)

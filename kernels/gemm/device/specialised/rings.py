@@ -72,6 +72,19 @@ def advance(slot: gl.tensor, phase: gl.tensor, SLOTS: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def skip(
+    stages: Stages, slot: gl.tensor, phase: gl.tensor, steps: gl.tensor, SLOTS: gl.constexpr
+) -> gl.tuple:
+    """A warpgroup that has no part in a tile must still free each of its stages."""
+    for _ in range(steps):
+        mbarrier.wait(stages.full.index(slot), phase)
+        sync_warpgroup()
+        mbarrier.arrive(stages.free.index(slot))
+        slot, phase = advance(slot, phase, SLOTS)
+    return slot, phase
+
+
+@gluon.jit
 def before(slot: gl.tensor, SLOTS: gl.constexpr) -> gl.tensor:
     return gl.where(slot == 0, SLOTS - 1, slot - 1)
 

@@ -86,11 +86,7 @@ def _do(
         if V.block_n // V.per_output == out_tma.block_type.shape[3]:
             tma.store_wait(0)  # a lone piece leaves the first buffer busy, and not the second
     else:
-        for _ in range(job.steps):
-            mbarrier.wait(stages.full.index(slot), phase)
-            sync_warpgroup()
-            mbarrier.arrive(stages.free.index(slot))
-            slot, phase = rings.advance(slot, phase, V.stages)
+        slot, phase = rings.skip(stages, slot, phase, job.steps, V.stages)
     return slot, phase
 
 

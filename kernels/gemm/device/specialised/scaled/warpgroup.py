@@ -62,11 +62,7 @@ def multiply(
                     for i in gl.static_range(len(sums)):
                         store((sums[i],), results, scales, tile, i * sums[i].shape[1], V)
         else:
-            for _ in range(job.steps):
-                mbarrier.wait(stages.full.index(slot), phase)
-                sync_warpgroup()
-                mbarrier.arrive(stages.free.index(slot))
-                slot, phase = rings.advance(slot, phase, V.stages)
+            slot, phase = rings.skip(stages, slot, phase, job.steps, V.stages)
         turn += 1
         job = rings.next_job(board, turn)
     _turn_barrier("sync", 0, HALF == 0)
