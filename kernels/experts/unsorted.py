@@ -137,7 +137,7 @@ def _down_unsorted(
     tl.store(out + token * HIDDEN + column, narrow(result, out.dtype.element_ty), mask=column < HIDDEN)
 
 
-def _strides(bias: Tensor | None) -> tuple[int, ...]:
+def bias_strides(bias: Tensor | None) -> tuple[int, ...]:
     return (0, 0) if bias is None else bias.stride()
 
 
@@ -152,7 +152,7 @@ class Unsorted:
         self._up = Step(
             _up_unsorted,
             slots * triton.cdiv(width, up["block_n"]),
-            *(slots, *layer.x.stride(), *layer.gate_up.stride(), *_strides(layer.gate_up_bias)),
+            *(slots, *layer.x.stride(), *layer.gate_up.stride(), *bias_strides(layer.gate_up_bias)),
             *(*sizes, up["block_n"], up["block_k"], chained),
             *((2, *gate) if gate else (1, layer.activation or "none", False, 0.0, 0.0)),
             num_warps=up["num_warps"],
@@ -161,7 +161,7 @@ class Unsorted:
         self._down = Step(
             _down_unsorted,
             tokens * triton.cdiv(hidden, down["block_n"]),
-            *(tokens, *layer.down.stride(), *_strides(layer.down_bias)),
+            *(tokens, *layer.down.stride(), *bias_strides(layer.down_bias)),
             *(*sizes, down["block_n"], down["block_k"], chained, triton.next_power_of_2(top_k)),
             num_warps=down["num_warps"],
             **options | chain_options(chained),

@@ -18,6 +18,7 @@ from tiletune.kernels.common.numerics import narrow, widen
 from tiletune.kernels.common.step import Step
 from tiletune.kernels.epilogue.device import activate, gated
 from tiletune.kernels.experts.layer import Layer
+from tiletune.kernels.experts.unsorted import bias_strides
 from tiletune.kernels.formats.device import largest_bits, narrow_to_fp8, over_scale, scale_for, widen_fp8
 from tiletune.kernels.formats.fp8 import FP8
 from tiletune.kernels.formats.rows import for_kernel
@@ -201,7 +202,7 @@ def _launch(
 ) -> Any:
     sizes = weights.shape[0], layer.ids.shape[1], n, weights.shape[2]
     blocks = knobs["block_n"], max(knobs["block_k"], FP8_STEP)
-    strides = *weights.values.stride(), *weights.scales.stride(), *((0, 0) if bias is None else bias.stride())
+    strides = *weights.values.stride(), *weights.scales.stride(), *bias_strides(bias)
     return at_compile_time(
         Launch(
             *sizes,

@@ -16,6 +16,7 @@ from tiletune.kernels.common.chaining import chain_options, let_next_start, wait
 from tiletune.kernels.common.step import Step
 from tiletune.kernels.epilogue.device import activate, gated
 from tiletune.kernels.experts.layer import Layer
+from tiletune.kernels.experts.unsorted import bias_strides
 from tiletune.kernels.formats.mxfp4_layout import STRIP
 from tiletune.kernels.gemm.device.mxfp4.warps import Weights, add_warps, grid, multiply, strips_of
 from tiletune.kernels.gemm.device.schedule import divide
@@ -156,7 +157,7 @@ def _prefetch(pointers: gl.tensor, size: gl.tensor) -> None:
 
 
 def _strides(weights: Any, bias: Tensor | None) -> tuple[int, ...]:
-    return weights.values.stride(0), weights.scales.stride(0), *((0, 0) if bias is None else bias.stride())
+    return weights.values.stride(0), weights.scales.stride(0), *bias_strides(bias)
 
 
 class UnsortedMxfp4:

@@ -69,7 +69,8 @@ _IN_WAVES = Schedule(
     needs_16_bits=True,
     formats=("plain", "fp8"),
 )
-FP8_STEP = 128
+MOST_GROUPS = 512  # of a Gluon kernel, one of whose warps holds the offsets in its registers
+FP8_STEP = 128  # Hopper's FP8 tensor cores keep about 14 bits of a sum, so longer ones are made in f32
 _FP8_BLOCKS = {"block_m": _only(128), "block_n": _powers_of_two(128, 256), "block_k": _only(FP8_STEP)}
 _EVERY_FORMAT = ("plain", "fp8", "mxfp4")
 # In the Gluon kernel, `specialised` draws tiles from a counter and skips a half past the group's end. `dealt`

@@ -19,8 +19,8 @@ from tiletune.kernels.gemm.launch.descriptors import Blocks, can_describe
 from tiletune.kernels.gemm.launch.plan import Descriptor, Late, Plan, Pointer, Scales
 from tiletune.kernels.gemm.launch.strides import rows_are_aligned
 from tiletune.kernels.gemm.problem import Gate, Problem
-from tiletune.kernels.gemm.schedules import Knobs
-from tiletune.kernels.gemm.tuning.mxfp4 import MOST_GROUPS, direct_registers, most_stages, part_of
+from tiletune.kernels.gemm.schedules import MOST_GROUPS, Knobs
+from tiletune.kernels.gemm.tuning.mxfp4 import direct_registers, most_stages, part_of
 
 _LINE = 128  # bytes that TMA swizzles together
 _MOST_GRID_SIDE = 65_535  # but for the first

@@ -11,10 +11,9 @@ from tiletune.kernels.formats.operand import Quantised, format_of
 from tiletune.kernels.gemm.device.types import Variant
 from tiletune.kernels.gemm.launch.plan import Scales
 from tiletune.kernels.gemm.problem import Problem
-from tiletune.kernels.gemm.schedules import Knobs
+from tiletune.kernels.gemm.schedules import FP8_STEP, Knobs
 
 _LEAST_STEP = 32  # of an FP8 multiplication
-_MOST_FP8_STEP = 128  # Hopper's FP8 tensor cores keep about 14 bits of a sum, so longer ones are made in f32
 
 
 def _shared_depth(problem: Problem) -> int:
@@ -36,7 +35,7 @@ def fitted(knobs: Knobs, problem: Problem) -> Knobs:
     scaling, is_mxfp4 = scaling_of(problem), problem.b_format.kind == "mxfp4"
     longest = knobs.block_k
     if scaling == "steps":
-        longest = math.gcd(_shared_depth(problem), _MOST_FP8_STEP)
+        longest = math.gcd(_shared_depth(problem), FP8_STEP)
     elif scaling == "elements" and not (is_mxfp4 and problem.dtype == torch.bfloat16):
         longest = _LEAST_STEP
     block_n = max(knobs.block_n, MXFP4_BLOCK) if is_mxfp4 and not problem.b.is_transposed else knobs.block_n

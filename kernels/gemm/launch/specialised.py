@@ -11,9 +11,8 @@ from tiletune.kernels.gemm.launch import variants
 from tiletune.kernels.gemm.launch.descriptors import Blocks, can_describe, describable
 from tiletune.kernels.gemm.launch.plan import Descriptor, Plan, Pointer
 from tiletune.kernels.gemm.problem import Problem
-from tiletune.kernels.gemm.schedules import Knobs
+from tiletune.kernels.gemm.schedules import MOST_GROUPS, Knobs
 
-_MOST_GROUPS = 512  # the loader warp holds the offsets in its few registers
 _MOST_GATHERED = 8192  # elements in a stage: for more, the gatherer has too few registers
 _STAGING_BYTES = 8192  # four such buffers fit beside four stages of a 128×256×64 tile
 
@@ -33,7 +32,7 @@ def can_move(problem: Problem) -> bool:
         and b_fits
         and can_describe(out, 1)
         and problem.n * out.itemsize % 16 == 0  # a TMA store writes whole runs of 16 bytes
-        and problem.groups <= _MOST_GROUPS
+        and problem.groups <= MOST_GROUPS
         and problem.m * triton.cdiv(problem.b.shape[-1], 64) < 1 << 30  # tiles are counted in 32 bits
     )
 

@@ -12,11 +12,10 @@ from typing import Any
 from tiletune.autotune.values.dtypes import itemsize
 from tiletune.autotune.values.mappings import Config, Shape
 from tiletune.autotune.values.records import Device
-from tiletune.kernels.gemm.schedules import SCHEDULES, Knobs, is_legal
+from tiletune.kernels.gemm.schedules import MOST_GROUPS, SCHEDULES, Knobs, is_legal
 from tiletune.kernels.gemm.schema import SPACE
 from tiletune.kernels.gemm.tuning.model import bytes_of, sizes_of
 
-MOST_GROUPS = 512  # one warp holds the offsets in its registers
 _SHARED_BYTES = 232_448 - 2048  # less the barriers, and what aligning takes
 _SHORTLIST_WITHIN, _SHORTLIST = 1.25, 20
 _CACHED_BYTES = 16 << 20  # of A, that stay in L2 as the weights stream through
