@@ -171,6 +171,7 @@ def default(shape: Shape, device: Device, given: Knobs) -> Config:
         config |= _named(step, knobs)
     if config["up_schedule"] in SPECIALISED and not knobs_of("up", given):
         config |= _first_in_waves(shape, device)
+        config["chain"] = config["gather"]  # as measured on an H200
     if config["up_schedule"] == "staged":
         config["gather"] = False
     for step in GEMMS:
