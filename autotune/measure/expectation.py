@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,6 +29,15 @@ class MismatchError(Exception):
     def __init__(self, reason: str, error: float | None = None) -> None:
         super().__init__(reason)
         self.error = error if error is not None and math.isfinite(error) else None
+
+
+class _Bounds(NamedTuple):
+    """`worst` and `mean` are shares of the scale. An element may meet either `worst`, or rtol and atol."""
+
+    worst: float = 0.0
+    rtol: float = 0.0
+    atol: float = 0.0
+    mean: float = math.inf
 
 
 class Expectation:
@@ -57,17 +66,12 @@ class Expectation:
         self.is_all_nan = not self._finite and bool(self._truth.isnan().all())
         limits = torch.finfo(low.dtype)
         self._rms = max(math.sqrt(squares / max(low.numel(), 1)), limits.tiny)
-        bounds = (self._derive_bound(low, limits), 0.0, 0.0) if tolerance is None else _bounds(tolerance)
-        self._of_scale, self._rtol, self._atol = bounds
-        self._of_mean = math.inf
-        if tolerance is None and limits.bits == 8 and low.numel():
-            spare = _SPARE_STEPS * limits.eps / low.numel()
-            self._of_mean = _BEFORE_FP8 + _HALF_ALLOWANCE[1] * self._mean_error(low) + spare
+        self._bounds = self._derive_bounds(low, limits) if tolerance is None else _given_bounds(tolerance)
 
     def _mean_error(self, flat: torch.Tensor) -> float:
-        return sum(float(self._errors(*pair)[1].sum()) for pair in self._chunks(flat)) / flat.numel()
+        return sum(float(self._errors(*pair)[1].sum()) for pair in self._chunks(flat)) / max(flat.numel(), 1)
 
-    def _derive_bound(self, low: torch.Tensor, limits: torch.finfo) -> float:
+    def _derive_bounds(self, low: torch.Tensor, limits: torch.finfo) -> _Bounds:
         own = max((float(self._errors(*pair)[1].max()) for pair in self._chunks(low)), default=0.0)
         ulps, multiple = _HALF_ALLOWANCE if limits.bits <= 16 else _WIDE_ALLOWANCE
         if limits.bits == 8:  # the precise result is rounded to FP8 as well
@@ -79,7 +83,10 @@ class Expectation:
                 f"the reference's {self.name} changes by {own:.0%} with the precision of its inputs, "
                 "so no bound follows from it: give tolerance="
             )
-        return bound
+        if limits.bits > 8:
+            return _Bounds(bound)
+        spare = _SPARE_STEPS * limits.eps / max(low.numel(), 1)
+        return _Bounds(bound, mean=_BEFORE_FP8 + multiple * self._mean_error(low) + spare)
 
     def _chunks(self, flat: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         for start in range(0, flat.numel(), _CHUNK):
@@ -108,19 +115,19 @@ class Expectation:
             if not torch.equal(flat, self._truth):
                 raise MismatchError(self._describe(flat != self._truth, flat, 0))
             return 0.0
-        worst = 0.0
+        worst, bounds = 0.0, self._bounds
         for index, (truth, got) in enumerate(self._chunks(_real(result))):
             absolute, relative = self._errors(truth, got)
             largest = float(relative.max())
-            if not largest <= self._of_scale:
-                inside = absolute <= self._atol + self._rtol * truth.nan_to_num(0, 0, 0).abs()
-                if (bad := ~(inside | (relative <= self._of_scale))).any():
+            if not largest <= bounds.worst:
+                inside = absolute <= bounds.atol + bounds.rtol * truth.nan_to_num(0, 0, 0).abs()
+                if (bad := ~(inside | (relative <= bounds.worst))).any():
                     raise MismatchError(self._describe(bad, got, index * _CHUNK), largest)
             worst = max(worst, largest)
-        if self._of_mean < math.inf and (mean := self._mean_error(_real(result))) > self._of_mean:
+        if bounds.mean < math.inf and (mean := self._mean_error(_real(result))) > bounds.mean:
             raise MismatchError(
-                f"{self.name}: its elements are off by {mean:.1%} on average, "
-                f"and rounding to FP8 explains at most {self._of_mean:.1%}",
+                f"{self.name}: its elements are off by {100 * mean:.3g}% on average, "
+                f"and at most {100 * bounds.mean:.3g}% is allowed",
                 worst,
             )
         return worst
@@ -143,19 +150,20 @@ def _is_code(tensor: torch.Tensor, tolerance: Tolerance) -> bool:
     return is_scale or tensor.dtype == torch.float4_e2m1fn_x2
 
 
-def _bounds(tolerance: Any) -> tuple[float, ...]:
-    """The error allowed as a share of the scale, then rtol and atol."""
-    bounds: tuple[Any, ...] = (tolerance, 0.0, 0.0)
-    if isinstance(tolerance, Mapping) and tolerance.keys() <= {"rtol", "atol"}:
-        bounds = (0.0, tolerance.get("rtol", 0.0), tolerance.get("atol", 0.0))
+def _given_bounds(tolerance: Any) -> _Bounds:
+    named: Mapping[str, Any] = {"worst": tolerance}
+    if isinstance(tolerance, Mapping) and tolerance.keys() <= set(_Bounds._fields):
+        named = tolerance
     elif isinstance(tolerance, tuple | list) and len(tolerance) == 2:
-        bounds = (0.0, *tolerance)
-    if not all(isinstance(bound, numbers.Real) and 0 <= float(bound) < math.inf for bound in bounds):
+        named = dict(zip(("rtol", "atol"), tolerance, strict=True))
+    if not all(isinstance(bound, numbers.Real) and 0 <= float(bound) < math.inf for bound in named.values()):
         raise KernelError(
-            "tolerance must be a number, (rtol, atol) or a mapping with those keys, "
+            "tolerance must be a number, (rtol, atol) or a mapping of rtol, atol, worst and mean, "
             f"finite and not negative; got {tolerance!r}"
         )
-    return tuple(map(float, bounds))
+    if named.keys() == {"mean"}:
+        raise KernelError("tolerance has a mean but no bound for one element: add worst, rtol or atol")
+    return _Bounds(**{name: float(bound) for name, bound in named.items()})
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

@@ -7,13 +7,17 @@ import torch
 from torch import Tensor
 
 from tiletune.autotune.declare.runtime import torch_dtype
-from tiletune.autotune.declare.tunable import Keywords, tunable
+from tiletune.autotune.declare.tunable import Keywords, Tolerance, tunable
 from tiletune.autotune.values.dtypes import itemsize
 from tiletune.autotune.values.mappings import Shape
 from tiletune.kernels.experts import choices, forward, reference, schema
 from tiletune.kernels.experts.layer import Layer, fields_of
 from tiletune.kernels.formats.inputs import random_operand
 from tiletune.kernels.formats.operand import Operand
+
+# A rounding to FP8 is off by 2.7%, as a root mean square. Were the layer's and the reference's wholly
+# independent, they would differ by √2 of that, and by √(2/π) of that again on average.
+_MEAN_OF_FP8_ROWS = 0.027 * 2 / math.sqrt(math.pi)
 
 
 def route(tokens: int, experts: int, top_k: int) -> tuple[Tensor, Tensor]:
@@ -54,15 +58,18 @@ def inputs(
     return *operands, ids.to(device), weights.to(**like), keywords
 
 
-def _tolerance(shape: Shape) -> float | None:
+def _tolerance(shape: Shape) -> Tolerance:
+    rounded = _steps_of_rounding(shape) * torch.finfo(torch_dtype(shape["dtype"])).eps
     if shape.get("quantize_rows"):
         # The last bits of a sum may tip one of the gate's results to the next step of FP8, an eighth away.
         # That is this share of the output, for a result of 8 deviations and a weight of 4. In a narrow layer
         # one term is the whole output, of 4 deviations.
         tipped = min(4 * max(shape["width"], 1) ** -0.5, 4 / 8)
-        return tipped + _steps_of_rounding(shape) * torch.finfo(torch_dtype(shape["dtype"])).eps + 2.0**-8
+        # Its weights have 1 deviation on average, and it belongs to one token.
+        mean = _MEAN_OF_FP8_ROWS + tipped / 4 / max(shape["tokens"], 1)
+        return {"worst": tipped + rounded + 2.0**-8, "mean": mean}
     if shape["dtype"] != "f32":
-        return _steps_of_rounding(shape) * torch.finfo(torch_dtype(shape["dtype"])).eps
+        return rounded
     return 0.02 if shape["tf32"] else None  # TF32 drops 13 bits of each operand, in both GEMMs
 
 

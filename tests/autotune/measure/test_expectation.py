@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tiletune.autotune.measure.expectation import Expectation, MismatchError
+from tiletune.autotune.values.errors import KernelError
 
 every_fp8 = pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 
@@ -47,3 +48,26 @@ def test_scales_and_packed_floats_must_match_exactly(dtype):
     codes[5] += 1
     with pytest.raises(MismatchError, match="1 of 32"):
         expected.check(codes.view(dtype))
+
+
+def test_a_mean_tolerance_lets_a_few_elements_stray_but_not_all():
+    right = torch.ones(100)
+    expected = Expectation("output", right, right, {"worst": 0.2, "mean": 0.01})
+    assert expected.check(right.index_fill(0, torch.arange(5), 1.125)) == 0.125
+    with pytest.raises(MismatchError, match=r"off by 2% on average, and at most 1% is allowed"):
+        expected.check(1.02 * right)
+    with pytest.raises(MismatchError, match="1 of 100"):
+        expected.check(right.index_fill(0, torch.tensor(3), 1.25))
+
+
+@pytest.mark.parametrize(
+    ("tolerance", "cause"),
+    [
+        ({"mean": 0.01}, "no bound for one element"),
+        ({"worst": 0.1, "mean": -1}, "not negative"),
+        ({"max": 1}, "worst"),
+    ],
+)
+def test_a_tolerance_that_makes_no_sense_is_refused(tolerance, cause):
+    with pytest.raises(KernelError, match=cause):
+        Expectation("output", torch.ones(4), torch.ones(4), tolerance)

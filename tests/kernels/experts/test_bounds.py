@@ -67,6 +67,17 @@ def test_the_tuners_bound(long_sum):
                 expected.check(rounding_everywhere(**tensors | fault(tensors)))
 
 
+@pytest.mark.parametrize("tokens", [1, 32])
+def test_the_tuners_bound_on_fp8_rows(tokens):
+    sizes = {"tokens": tokens, "experts": 2, "top_k": 2, "hidden": 256, "width": 768, "format": "fp8"}
+    tensors, tolerance = tensors_of(**sizes), EXPERTS.tolerance(EXPERTS.schema.parse(sizes))
+    exact = reference.experts(**tensors | {"x": tensors["x"].float()})
+    expected = Expectation("output", exact.bfloat16(), exact, tolerance)
+    assert expected.check(rounding_everywhere(**tensors)) > 0.02
+    with pytest.raises(MismatchError, match="on average"):
+        expected.check((1.15 * exact).bfloat16())
+
+
 def with_backward_fault(fault, **tensors):
     """The result is right, so only the gradients can tell."""
     faulty = rounding_everywhere(**tensors | fault(tensors))
