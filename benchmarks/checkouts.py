@@ -22,12 +22,12 @@ class Case(NamedTuple):
 
 
 def shipped_cases() -> list[Case]:
+    """The `moe` suite, with the H100's winners."""
     cases = []
-    for file in sorted((ROOT / "kernels/gemm/winners").glob("*.json")):
-        for study in json.loads(file.read_bytes())["studies"]:
-            (winner,) = (trial for trial in study["trials"] if trial["uid"] == study["winner"])
-            sizes = (study["shape"][field] for field in ("ms", "n", "k"))
-            cases.append(Case(study["workload"]["name"], *sizes, winner["config"]))
+    for study in json.loads((ROOT / "kernels/gemm/winners/h100-moe.json").read_bytes())["studies"]:
+        (winner,) = (trial for trial in study["trials"] if trial["uid"] == study["winner"])
+        sizes = (study["shape"][field] for field in ("ms", "n", "k"))
+        cases.append(Case(study["workload"]["name"], *sizes, winner["config"]))
     return cases
 
 

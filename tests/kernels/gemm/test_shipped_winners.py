@@ -22,7 +22,7 @@ def shipped(files="*/winners/*.json"):
 
 
 def plain():
-    return shipped("gemm/winners/h100.json")
+    return shipped("gemm/winners/h100-moe.json")
 
 
 def call_each():

@@ -1,7 +1,7 @@
-"""Times FP8 and MXFP4 GEMMs and layers beside DeepGEMM, vLLM, triton_kernels and Marlin, where installed.
+"""Times grouped GEMMs and quantised layers beside DeepGEMM, vLLM, triton_kernels and Marlin, if installed.
 
     tiletune tune --suite quantised
-    python benchmarks/quantised.py [--only fp8_qwen3] [--remember peers.json] [--json]
+    python benchmarks/against_peers.py [--suite moe] [--only fp8_qwen3] [--remember peers.json] [--json]
 
 The method is that of layers.py. The peer of an FP8 layer is our own layer on the same weights in bf16.
 `--remember` keeps each peer's best settings in a file, and sweeps only those where it has a case already.
@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 
 import layers
 import torch
+from gemm_peers import PEERS, Product, deepgemm, marlin
 from layer_peers import Contender
-from quantised_peers import PEERS, Product, deepgemm, marlin
 
 import tiletune
 from tiletune.autotune.declare.runtime import INTERPRETING, describe
@@ -83,7 +83,7 @@ def read_cases(suite: str, pattern: str) -> list[Case]:
     entries = (e for e in read_suite(suite) if e.kernel in _KERNELS and re.search(pattern, e.name))
     cases = (Case(e.name, e.kernel, e.shape(_KERNELS[e.kernel].schema)) for e in entries)
     return [
-        case for case in cases if case.kind != "plain" and (case.kernel == "experts" or "ms" in case.shape)
+        case for case in cases if "ms" in case.shape or (case.kernel == "experts" and case.kind != "plain")
     ]
 
 
@@ -138,7 +138,7 @@ class Bench:
                 for case in cases:
                     found = self.contenders(case, case.inputs(self.device))
                     for setting in found.pop("DeepGEMM").settings[0] if "DeepGEMM" in found else ():
-                        pool.submit(compile_deepgemm, case.shape, setting)
+                        pool.submit(compile_deepgemm, case, setting)
                     yield from (contender for name, contender in found.items() if name != "Marlin")
 
             layers.compile_all(with_triton_kernels())
@@ -165,10 +165,14 @@ class Bench:
         return {name: timing.latency_us for name, timing in timings.items()}
 
 
-def compile_deepgemm(shape: Shape, setting: Any) -> None:
+def compile_deepgemm(case: Case, setting: Any) -> None:
     """The call is captured and never replayed. If it fails, the sweep says why."""
 
-    def hollow(block: tuple[int, int], *sizes: int) -> tiletune.FP8:
+    shape = case.shape
+
+    def hollow(block: tuple[int, int], *sizes: int) -> Any:
+        if case.kind == "plain":
+            return torch.empty(sizes, dtype=torch.bfloat16, device="cuda")
         counts = (-(-size // side) for size, side in zip(sizes[-2:], block, strict=True))
         values = torch.empty(sizes, dtype=torch.float8_e4m3fn, device="cuda")
         return tiletune.FP8(values, torch.empty(*sizes[:-2], *counts, device="cuda"), block)

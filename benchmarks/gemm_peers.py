@@ -1,4 +1,4 @@
-"""How each peer multiplies by FP8 or MXFP4 weights. A peer that is not installed raises ImportError.
+"""How each peer multiplies by bf16, FP8 or MXFP4 weights. One that is not installed raises ImportError.
 
 Whatever a peer needs beforehand is left out of its time: repacked weights, padded groups, lists of tiles.
 """
@@ -20,8 +20,10 @@ from torch.nn.functional import pad
 from tiletune.kernels.engines.routing import Blocks, sort_into_blocks
 from tiletune.kernels.experts.layer import Layer
 from tiletune.kernels.formats.mxfp4 import MXFP4
+from tiletune.kernels.gemm.tuning import baselines
 
 _FEW_ROWS, _MANY_ROWS = 10, 250  # that a group has on average
+_FILLING_RESULTS = 132 * 128 * 128  # a wide tile for each multiprocessor
 _MASKED = "masked"
 _VLLM_KNOBS = "BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages"
 _UNIT_SCALE = 127
@@ -58,6 +60,12 @@ def deepgemm(product: Product) -> Contender:
         layer_peers.import_vllm()
         name = "vllm.third_party.deep_gemm"
     library, (a, weights, ms) = importlib.import_module(name), product
+    if (is_plain := isinstance(a, Tensor)) and (short := -a.shape[1] % 64):
+        a, weights = pad(a, (0, short)), pad(weights, (0, short))
+    b, kind = (weights, "bf16") if is_plain else ((weights.values, weights.scales), "fp8")
+    masked, contiguous = (
+        getattr(library, f"m_grouped_{kind}_gemm_nt_{way}") for way in (_MASKED, "contiguous")
+    )
     (groups, n, _), most = weights.shape, _up_to(max(ms), 128)
     settings = _by_load(sum(ms), groups, [64, 128, 16, _MASKED], [128, 64, 32, _MASKED], [128, 256])
     blocks = {height: product.sorted_into(height) for height in settings if height != _MASKED}
@@ -66,7 +74,7 @@ def deepgemm(product: Product) -> Contender:
     counts = torch.tensor(ms, dtype=torch.int32).to(a.device)
 
     @functools.cache
-    def prepared(setting: Any) -> tuple[tuple[Tensor, Tensor], Tensor, Tensor]:
+    def prepared(setting: Any) -> tuple[Any, Tensor, Tensor]:
         rows = (groups, most) if setting == _MASKED else blocks[setting].slots.shape
 
         def spread(x: Tensor) -> Tensor:
@@ -78,20 +86,19 @@ def deepgemm(product: Product) -> Contender:
         if setting != _MASKED:
             slots, owners, *_ = blocks[setting]
             layout = torch.where(slots < sum(ms), owners.repeat_interleave(setting), -1)
+        out = product.result(*rows, n)
+        if is_plain:
+            return spread(a), out, layout
         values = spread(a.values.view(torch.uint8)).view(a.values.dtype)
-        return (
-            (values, library.get_mn_major_tma_aligned_tensor(spread(a.scales))),
-            product.result(*rows, n),
-            layout,
-        )
+        return (values, library.get_mn_major_tma_aligned_tensor(spread(a.scales))), out, layout
 
     def run(setting: Any) -> Tensor:
-        (rows, out, layout), b = prepared(setting), (weights.values, weights.scales)
+        rows, out, layout = prepared(setting)
         if setting == _MASKED:
-            library.m_grouped_fp8_gemm_nt_masked(rows, b, out, layout, sum(ms) // sum(map(bool, ms)))
+            masked(rows, b, out, layout, sum(ms) // sum(map(bool, ms)))
         else:
             library.set_mk_alignment_for_contiguous_layout(setting)
-            library.m_grouped_fp8_gemm_nt_contiguous(rows, b, out, layout)
+            contiguous(rows, b, out, layout)
         return out
 
     return Contender(run, [settings], lambda out, setting: out.flatten(0, -2)[places[setting]])
@@ -139,8 +146,34 @@ def vllm(product: Product) -> Contender:
     return Contender(run, [tiles])
 
 
-def _ogs_tiles(rows: int, groups: int) -> list[Any]:
+def in_torch(product: Product) -> Contender:
+    """A setting is the name of one of the tuner's baselines."""
+    a, weights, ms = product
+    offs = torch.tensor(ms).cumsum(0).to(a.device, torch.int32)
+    calls = {name: way.prepare(a, weights.mT, offs) for name, way in baselines.GROUPED.items()}
+    return Contender(lambda name: calls[name](), [[name for name, call in calls.items() if call]])
+
+
+def _plain_ogs_tiles(rows: int, groups: int, n: int) -> list[Any]:
     """As `layer_peers.multiply` takes them. None is the library's own choice."""
+    few = [(16, 64, 128, 4, 5), (16, 128, 128, 4, 4), (16, 32, 256, 4, 4), (16, 64, 256, 4, 4)]
+    few += [(16, 32, 128, 4, 6), (16, 128, 64, 4, 5), (16, 64, 128, 4, 5, False, 1, 2)]
+    widest = [(128, 256, 64, 8, 4), (128, 256, 64, 8, 4, True, 4), (128, 128, 64, 8, 3)]
+    some = [(32, 128, 128, 4, 3), (64, 128, 64, 4, 4), (64, 64, 64, 4, 5), (64, 128, 128, 4, 4, True, 1)]
+    some += [(128, 128, 64, 8, 5, True, 1), *widest]
+    many = [(128, 256, 64, 8, 3, True, 1), (128, 128, 64, 4, 3), *widest]
+    narrow = [
+        (32, 64, 128, 4, 5),
+        (64, 32, 128, 4, 6),
+        (64, 32, 128, 4, 6, True, 1),
+        (64, 64, 128, 4, 6, True, 1),
+    ]
+    tiles = _by_load(rows, groups, few, some + narrow * (rows * n < _FILLING_RESULTS), many)
+    return [None, *(tile if len(tile) > 5 else (*tile, False, 1) for tile in tiles)]
+
+
+def _ogs_tiles(rows: int, groups: int) -> list[Any]:
+    """The same for MXFP4."""
     few = [(16, 128, 128, 4, 3), (16, 128, 128, 4, 5), (16, 128, 256, 4, 3), (16, 128, 64, 4, 5)]
     few += [(16, 256, 128, 8, 3), (16, 256, 256, 8, 3)]
     widths = [(128, 128, 4, 3), (128, 64, 4, 4), (256, 128, 8, 3)]
@@ -184,7 +217,7 @@ def _ogs_multiply(*stacks: MXFP4) -> Callable[..., Tensor]:
 
 def triton_kernels(product: Product) -> Contender:
     a, weights, ms = product
-    multiply = _ogs_multiply(weights)
+    layer_peers.import_triton_kernels()
     from triton_kernels.routing import ExptData, RoutingData, compute_expt_data_torch
 
     def moved(part: Any) -> Any:
@@ -195,7 +228,12 @@ def triton_kernels(product: Product) -> Contender:
     lists = compute_expt_data_torch(torch.tensor(ms, dtype=torch.int32), len(ms), sum(ms))
     lists = ExptData(**moved(vars(lists)))
     routing = RoutingData(None, lists.hist, len(ms), 1, lists)
-    return Contender(lambda tile: multiply(tile, a, weights, None, routing), [_ogs_tiles(sum(ms), len(ms))])
+    if isinstance(weights, MXFP4):
+        multiply, b, tiles = _ogs_multiply(weights), weights, _ogs_tiles(sum(ms), len(ms))
+    else:
+        multiply, b = layer_peers.multiply, weights.mT
+        tiles = _plain_ogs_tiles(sum(ms), len(ms), weights.shape[1])
+    return Contender(lambda tile: multiply(tile, a, b, None, routing), [tiles])
 
 
 def triton_kernels_layer(layer: Layer) -> Contender:
@@ -274,6 +312,7 @@ def marlin(product: Product) -> Contender:
 
 # By the kernel and the kind of its weights.
 PEERS: dict[tuple[str, str], dict[str, Callable[[Any], Contender]]] = {
+    ("grouped_gemm", "plain"): {"DeepGEMM": deepgemm, "triton_kernels": triton_kernels, "torch": in_torch},
     ("grouped_gemm", "fp8"): {"DeepGEMM": deepgemm, "vLLM": vllm},
     ("grouped_gemm", "mxfp4"): {"triton_kernels": triton_kernels, "Marlin": marlin},
     ("experts", "mxfp4"): {"triton_kernels": triton_kernels_layer},
