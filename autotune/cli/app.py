@@ -1,5 +1,6 @@
 """The `tiletune` program. Each command is the function `command` of a module in this folder."""
 
+import gc
 import importlib
 import sys
 from typing import Annotated
@@ -29,6 +30,8 @@ COMMANDS = {
     "prune": "prune",
     "run": "run",
 }
+# At Python's own threshold, a fifth of a large import goes on walking records that are all alive.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def _print_version(wanted: bool) -> None:
@@ -58,6 +61,7 @@ def build(names: list[str]) -> typer.Typer:
 
 @guarded_streams()
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # Only the command asked for is imported: the others' libraries would triple the start-up time.
     asked = [name for name in sys.argv[1:2] if name in COMMANDS]
     try:

@@ -24,7 +24,6 @@ from tiletune.autotune.workers.pool import WorkerPool
 from tiletune.service.guard import is_loopback
 
 _LAST_REQUESTS_S = 3
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def command(
@@ -73,7 +72,6 @@ def command(
         notice(f"serving {source} at http://{address}:{listener.getsockname()[1]}")
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_LAST_REQUESTS_S)
         gc.freeze()  # or a large reply would have the collector walk every imported module, many times
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         uvicorn.Server(config).run([listener])
 
 

@@ -1,5 +1,6 @@
 """The timings that a winner's gains are measured against."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
@@ -38,13 +39,20 @@ def save(connection: sa.Connection, baselines: Mapping[tuple[int, str], Baseline
         )
 
 
-def timing(row: sa.Row) -> Timing:
+def _timing(row: sa.Row) -> Timing:
     return Timing(row.latency_us, row.spread or 0.0, row.timer)
 
 
 def of_study(connection: sa.Connection, study_id: int) -> dict[str, Timing]:
     found = connection.execute(sa.select(t.baselines).filter_by(study_id=study_id))
-    return {row.name: timing(row) for row in found}
+    return {row.name: _timing(row) for row in found}
+
+
+def by_study(connection: sa.Connection, study_ids: sa.Select) -> dict[int, dict[str, Baseline]]:
+    found = defaultdict[int, dict[str, Baseline]](dict)
+    for row in rows.many(connection, sa.select(t.baselines).where(t.baselines.c.study_id.in_(study_ids))):
+        found[row.study_id][row.name] = Baseline(_timing(row), row.measured_at)
+    return found
 
 
 def for_winner(connection: sa.Connection, study_id: int) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Reading what shapes' trials amount to. Of a study with a winner, few trials are read."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import sqlalchemy as sa
 
@@ -10,7 +10,8 @@ from tiletune.autotune.store import tables as t
 from tiletune.autotune.values.evidence import ShapeEvidence, StudyTrials, fold
 from tiletune.autotune.values.records import Winner
 
-STUDIES = sa.select(t.studies.c.id, t.studies.c.shape_id, *rows.STUDY, *rows.WORKLOAD).select_from(
+Conditions = Sequence[sa.ColumnElement[bool]]  # on the table of shapes
+_STUDIES = sa.select(t.studies.c.id, t.studies.c.shape_id, *rows.STUDY, *rows.WORKLOAD).select_from(
     rows.STUDIES
 )
 _WINNERS = sa.select(*rows.STUDY, *rows.WORKLOAD, *rows.TRIAL).select_from(
@@ -25,15 +26,18 @@ def winner(connection: sa.Connection, study_id: int) -> Winner | None:
 
 def changed(connection: sa.Connection, since: int, *wanted: sa.ColumnElement[bool]) -> list[ShapeEvidence]:
     """In the order that they changed."""
-    studies = STUDIES.where(t.shapes.c.revision > since, *wanted)
-    shapes = by_shape(connection, studies, t.trials.c.id.in_(sa.union_all(*deciding(studies))))
+    chosen = (t.shapes.c.revision > since, *wanted)
+    shapes = by_shape(connection, chosen, t.trials.c.id.in_(sa.union_all(*deciding(chosen))))
     return [fold(list(shape.values())) for shape in shapes]
 
 
-def deciding(studies: sa.Select) -> list[sa.Select]:
+def study_ids(chosen: Conditions) -> sa.Select:
+    return sa.select(t.studies.c.id).join(t.shapes).where(*chosen).correlate(None)
+
+
+def deciding(chosen: Conditions) -> list[sa.Select]:
     """The ids of enough trials for `fold` to say of them what it says of all."""
-    ids = studies.with_only_columns(t.studies.c.id).correlate(None)
-    shape_ids = studies.with_only_columns(t.studies.c.shape_id).correlate(None)
+    ids, shape_ids = study_ids(chosen), sa.select(t.shapes.c.id).where(*chosen).correlate(None)
     has_winner = sa.exists().where(t.winners.c.study_id == t.studies.c.id)
     with_passes = ids.where(~has_winner | t.studies.c.call_signature.is_not(None))
     return [
@@ -44,14 +48,14 @@ def deciding(studies: sa.Select) -> list[sa.Select]:
 
 
 def by_shape(
-    connection: sa.Connection, studies: sa.Select, wanted: sa.ColumnElement[bool]
+    connection: sa.Connection, chosen: Conditions, wanted: sa.ColumnElement[bool]
 ) -> Iterator[dict[int, StudyTrials]]:
     """For each shape, its studies by their ids, with the trials that are `wanted`."""
     trials = defaultdict(list)
-    for row in rows.many(connection, sa.select(t.trials).where(wanted)):
+    for row in rows.many(connection, sa.select(t.trials.c.study_id, *rows.TRIAL).where(wanted)):
         trials[row.study_id].append(rows.trial(row))
     shapes: dict[int, dict[int, StudyTrials]] = defaultdict(dict)
-    for row in rows.many(connection, studies.order_by(t.shapes.c.revision, t.shapes.c.id)):
+    for row in rows.many(connection, _STUDIES.where(*chosen).order_by(t.shapes.c.revision, t.shapes.c.id)):
         shapes[row.shape_id][row.id] = StudyTrials(
             rows.study(row), trials.pop(row.id, ()), rows.workload(row)
         )

@@ -1,6 +1,7 @@
 """Between rows and values."""
 
 import functools
+import itertools
 import json
 import sys
 from collections import namedtuple
@@ -23,11 +24,13 @@ ENVIRONMENT = t.environments.c["triton", "torch", "runtime", "driver"]
 STUDY = (t.shapes.c.kernel, t.studies.c.version, t.shapes.c.shape, *DEVICE, *ENVIRONMENT)
 WORKLOAD = (t.studies.c.name.label("shape_name"), *t.studies.c["flops", "bytes", "call_signature"])
 TRIAL = tuple(c for c in t.trials.c if c.name not in ("id", "study_id", "kernel", "run_id"))
+_ROWS_A_FETCH = 1000
 _PLAIN = [column.name for column in TRIAL if column.name != "checked_by"]
 
 # Many rows share these, and an index of ten thousand winners holds each only once.
 _device = functools.lru_cache(256)(Device)
 _environment = functools.lru_cache(256)(Environment)
+_status, _phase = functools.cache(Status), functools.cache(Phase)
 
 
 @functools.lru_cache(4096)
@@ -49,7 +52,8 @@ def _shared(text: Any) -> Any:
 def many(connection: sa.Connection, query: sa.Select) -> Iterator[Any]:
     """The rows as named tuples, whose columns are read twenty times as fast as a Row's."""
     result = connection.execute(query)
-    return map(_row_type(tuple(result.keys()))._make, result)
+    in_batches = itertools.chain.from_iterable(result.partitions(_ROWS_A_FETCH))
+    return map(functools.partial(tuple.__new__, _row_type(tuple(result.keys()))), in_batches)
 
 
 @functools.cache
@@ -79,8 +83,8 @@ def trial(row: sa.Row) -> Trial:
     """From a row with the columns `TRIAL`."""
     return Trial(
         config=config(row.config),
-        status=Status(row.status),
-        phase=Phase(row.phase),
+        status=_status(row.status),
+        phase=_phase(row.phase),
         latency_us=row.latency_us,
         spread=row.spread,
         error=row.error,

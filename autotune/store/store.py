@@ -295,7 +295,7 @@ class Store:
         with self._database.reading() as connection:
             return snapshots.without_studies(connection, kernel, device)
 
-    def changes(self, kernel: str, device: str, since: int, shapes: int = 500) -> Changes:
+    def changes(self, kernel: str, device: str, since: int, shapes: int = 1000) -> Changes:
         """What a snapshot holds of the first so many `shapes` that changed after revision `since`."""
         with self._database.reading() as connection:
             return snapshots.changes(connection, kernel, device, since, shapes)

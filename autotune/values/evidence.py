@@ -58,11 +58,14 @@ class ShapeEvidence:
 
 def fold(studies: Sequence[StudyTrials]) -> ShapeEvidence:
     """The studies are one shape's. The order of studies and of trials does not matter."""
-    limits = _longest_limits(studies)
-    failures = [failure for each in studies for failure in _failures(each, limits)]
+    failing = [each for each in studies if not all(trial.ok for trial in each.trials)]
+    limits = _longest_limits(studies) if failing else {}
+    failures = [failure for each in failing for failure in _failures(each, limits)]
     failures.sort(key=lambda failure: _order(failure.trial))
     failed_at = {(f.study.version, f.trial.config): f.trial.measured_at for f in failures}
-    winners, withdrawn, passes = list[Winner](), list[Winner](), list[Winner]()
+    winners: list[Winner] = []
+    withdrawn: list[Winner] = []
+    passes: list[Winner] = []
     for each in studies:
         leader = max(filter(qualifies, each.trials), key=_order, default=None)
         failed = failed_at.get((each.study.version, leader.config)) if leader else None
@@ -152,7 +155,9 @@ def _order(trial: Trial) -> tuple[datetime, bool, float, str]:
 
 
 def _newest_first(winners: list[Winner]) -> tuple[Winner, ...]:
-    return tuple(sorted(winners, key=lambda winner: _order(winner.trial), reverse=True))
+    if len(winners) > 1:
+        winners.sort(key=lambda winner: _order(winner.trial), reverse=True)
+    return tuple(winners)
 
 
 def _longest_limits(studies: Sequence[StudyTrials]) -> dict[tuple[str, Config], float]:
