@@ -11,7 +11,7 @@ import tiletune
 from support.experts import assert_near_exact, layer_of
 from support.gemm import assert_equal, integers, of_any_form
 from tiletune.autotune.values.mappings import Config
-from tiletune.kernels.experts.schema import EXPERTS, GEMM_KNOBS, GEMMS, SWITCHES
+from tiletune.kernels.experts.schema import EXPERTS, GEMM_KNOBS, GEMMS, SWITCHES, knobs_of
 from tiletune.kernels.gemm.schedules import SCHEDULES, STACK_SCHEDULES
 from tiletune.kernels.gemm.schema import BATCHED, RAGGED_K
 from tiletune.kernels.rope.schema import ROPE
@@ -120,6 +120,12 @@ def gemm_tensors(chance, dtype, device, m, n, k, *groups):
             buffer = integers(*whole, device=device, dtype=dtype)
             tensors[name] = view(buffer)
     return tensors, buffer
+
+
+def compiles_soon(knobs, shape):
+    """A thread's products are unrolled. In f32 each is an instruction, and 65,536 of them take minutes."""
+    products = knobs["block_m"] * knobs["block_n"] * knobs["block_k"] // (32 * knobs["num_warps"])
+    return products <= (1024 if shape["dtype"] == "f32" else 16384)
 
 
 def legal_gemm_configs(chance, schema, shape, schedule):
@@ -242,7 +248,7 @@ def test_random_legal_configurations_are_right_on_random_awkward_layers(device, 
                     f"{step}_{knob}": chance.choice(EXPERTS.space[f"{step}_{knob}"]) for knob in GEMM_KNOBS
                 }
                 drawn |= {f"{step}_schedule": schedule, f"{step}_split_k": chance.choice([1, 1, 3])}
-                if EXPERTS.allows(config | drawn, shape):
+                if EXPERTS.allows(config | drawn, shape) and compiles_soon(knobs_of(step, drawn), shape):
                     break
             config |= drawn
         try:
