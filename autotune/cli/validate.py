@@ -13,10 +13,10 @@ from tiletune.autotune.exchange.destination import Destination
 from tiletune.autotune.lookup.winners import WinnerLookup
 from tiletune.autotune.store.location import locate
 from tiletune.autotune.sweep.subjects import load_named, shapes_where_nothing_passed, winners_to_check
-from tiletune.autotune.sweep.validate import validate, validation_json
+from tiletune.autotune.sweep.validate import nothing_passed_json, validate, validation_json
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.evidence import Failure
-from tiletune.autotune.values.records import Validation, Verdict
+from tiletune.autotune.values.records import Validation, Verdict, Winner
 from tiletune.autotune.values.setups import Setup
 from tiletune.autotune.values.work import LoadedKernel
 from tiletune.autotune.workers.pool import WorkerPool
@@ -59,36 +59,27 @@ def command(
             pool.timeout_s = max([pool.timeout_s, *(winner.trial.timeout_s or 0.0 for winner in winners)])
         announce(pool)
         all_wrong = shapes_where_nothing_passed(lookup, pool, load, name)
-        _note_never_passed(lookup, name)
+        _note_never_passed(lookup, name, all_wrong)
         with recorded_run(store, "validate", {"kernel": name, "retune": retune}) as run:
             store.plan_validation(run.id, winners)
             validations = validate(store, pool, winners, run.id, load, retune=retune, observer=run)
-            run.results = [validation_json(validation) for validation in validations]
-    counts = Counter(validation.verdict for validation in validations)
+            run.results = [*map(validation_json, validations), *map(nothing_passed_json, all_wrong)]
     for checked, file in dict.fromkeys((v.winner.study.kernel, v.file) for v in validations if v.file):
         notice(f"{checked} was checked as it is in {file}")
     failed = [_fails(v, allow_skips) or (read_only and v.default_fault is not None) for v in validations]
-    labels = [brief(v.winner.study.shape, lookup.schema(v.winner.study.kernel)) for v in validations]
     if as_json:
         print_json({"run": None if read_only else run.id, "results": run.results})
-    elif validations:
-        rows = (
-            [v.winner.study.kernel, v.winner.workload.name or label, v.verdict, _evidence(v, read_only)]
-            for v, label in zip(validations, labels, strict=True)
-        )
+    elif run.results:
         _print_versions(validations)
-        print_table(["kernel", "shape", "verdict", "evidence"], rows)
-        print_line("\n" + ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
+        _print_verdicts(validations, all_wrong, lookup, read_only)
     if report:
         cases = [_report_case(v, fails, read_only) for v, fails in zip(validations, failed, strict=True)]
         write_report(report, [*cases, *map(_nothing_passed_case, all_wrong)])
-    for failure in all_wrong:
-        notice(f"Nothing passed for {failure.study.kernel} {failure.study.shape}: {failure}")
     if read_only:
         notice("Nothing was stored or withdrawn (--read-only).")
         if any(validation.default_fault for validation in validations):
             notice("Calls run a faulty default until `validate` has stored that the winners still pass.")
-    if counts[Verdict.SKIPPED] == len(validations):
+    if all(validation.verdict is Verdict.SKIPPED for validation in validations):
         nothing = (
             f"No winner{f' of {name}' if name else ''} is stored in {locate(db).name}: run `tiletune tune`."
         )
@@ -106,9 +97,12 @@ def _fails(validation: Validation, allow_skips: bool) -> bool:
     return validation.verdict in _REGRESSIONS
 
 
-def _note_never_passed(lookup: WinnerLookup, kernel: str | None) -> None:
+def _note_never_passed(lookup: WinnerLookup, kernel: str | None, all_wrong: list[Failure]) -> None:
+    """Those that today's code has not been seen to fail, and so get no verdict."""
+    judged = {(each.study.kernel, each.study.device, each.study.shape) for each in all_wrong}
     for evidence in lookup.evidence(kernel):
-        if evidence.failures and not (evidence.winners or evidence.withdrawn):
+        is_judged = (evidence.kernel, evidence.device, evidence.shape) in judged
+        if evidence.failures and not (evidence.winners or evidence.withdrawn or is_judged):
             shape = f"{evidence.kernel} {brief(evidence.shape, lookup.schema(evidence.kernel))}"
             notice(f"{shape} has never had a winner on {evidence.device.name}: mend it and tune it")
 
@@ -124,6 +118,19 @@ def _print_versions(validations: list[Validation]) -> None:
         print_line(f"{kernel}, {count} winner{'s' * (count != 1)}: {versions}")
     if counts:
         print_line("")
+
+
+def _print_verdicts(
+    validations: list[Validation], all_wrong: list[Failure], lookup: WinnerLookup, read_only: bool
+) -> None:
+    def subject(of: Winner | Failure) -> list[str]:
+        return [of.study.kernel, of.workload.name or brief(of.study.shape, lookup.schema(of.study.kernel))]
+
+    rows = [[*subject(v.winner), v.verdict, _evidence(v, read_only)] for v in validations]
+    rows += [[*subject(fault), Verdict.BROKEN, f"nothing passed: {fault}"] for fault in all_wrong]
+    print_table(["kernel", "shape", "verdict", "evidence"], rows)
+    counts = Counter([*(v.verdict for v in validations), *(Verdict.BROKEN for _ in all_wrong)])
+    print_line("\n" + ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
 
 
 def _evidence(validation: Validation, read_only: bool) -> str:

@@ -14,9 +14,8 @@ from tiletune.autotune.store.store import Store
 from tiletune.autotune.sweep.session import ShapeRequest
 from tiletune.autotune.sweep.subjects import shapes_where_nothing_passed, winners_to_check
 from tiletune.autotune.sweep.tune import Options, tune
-from tiletune.autotune.sweep.validate import validate, validation_json
+from tiletune.autotune.sweep.validate import nothing_passed_json, validate, validation_json
 from tiletune.autotune.values.errors import InputError
-from tiletune.autotune.values.evidence import Failure
 from tiletune.autotune.values.mappings import Shape
 from tiletune.autotune.values.records import Validation, Verdict, Winner
 from tiletune.autotune.values.work import LoadedKernel
@@ -71,7 +70,7 @@ class ClaimedRun:
         found |= {fault.study.shape for fault in all_wrong}
         skipped = {"kernel": kernel, "verdict": Verdict.SKIPPED, "detail": "it has no winner"}
         untuned = [skipped | {"shape": shape} for shape in asked if shape not in found]
-        return [*self.results_so_far(), *map(_nothing_passed, all_wrong), *untuned]
+        return [*self.results_so_far(), *map(nothing_passed_json, all_wrong), *untuned]
 
     def _winners(self) -> list[Winner]:
         request = self.request
@@ -96,12 +95,6 @@ class ClaimedRun:
             if named := asked & {Shape((name, shape.get(name)) for name in form) for form in forms}:
                 found[winner] = named
         return found
-
-
-def _nothing_passed(fault: Failure) -> dict[str, Any]:
-    study = fault.study
-    place = {"kernel": study.kernel, "device": study.device.name, "shape": study.shape}
-    return place | {"verdict": Verdict.BROKEN, "detail": f"nothing passed: {fault}"}
 
 
 def _is_settled(validation: Validation | None, retune: bool) -> bool:

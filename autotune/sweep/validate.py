@@ -12,7 +12,7 @@ from tiletune.autotune.sweep.session import ShapeRequest, ShapeSession
 from tiletune.autotune.sweep.subjects import LoadKernel, excuse_for, is_set_aside
 from tiletune.autotune.sweep.tune import Options, Sweep
 from tiletune.autotune.values.errors import InputError, KernelError, StoreError, TiletuneError
-from tiletune.autotune.values.evidence import is_fault
+from tiletune.autotune.values.evidence import Failure, is_fault
 from tiletune.autotune.values.mappings import Config
 from tiletune.autotune.values.records import Phase, Status, Study, Trial, Validation, Verdict, Winner
 from tiletune.autotune.values.setups import Setup
@@ -202,4 +202,12 @@ def validation_json(validation: Validation) -> dict[str, Any]:
         "file": validation.file,
         "versions_before": Setup.of(study).to_json(),
         "versions_now": Setup.of(validation.study).to_json() if validation.study else None,
+    }
+
+
+def nothing_passed_json(fault: Failure) -> dict[str, Any]:
+    """For a shape that has never had a winner, with the keys of a verdict on one."""
+    no_winner = Winner(fault.study, fault.trial, fault.workload)
+    return validation_json(Validation(no_winner, Verdict.BROKEN, f"nothing passed: {fault}")) | {
+        "config": None
     }

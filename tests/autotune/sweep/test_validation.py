@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from xml.etree import ElementTree
 
 import pytest
@@ -99,7 +100,12 @@ def test_a_shape_where_nothing_ever_passed_fails_until_the_kernel_is_edited(desk
     desk.run("tune", desk.scale, shape)
     desk.run("tune", desk.scale, "n=77", status=1)
     report = desk.folder / "report.xml"
-    assert "Nothing passed for scale n=77" in desk.run("validate", "--junit", report, status=1).stderr
+    printed = desk.run("validate", "--junit", report, status=1).stdout
+    assert re.search("n=77 +broken +nothing passed: ", printed) and "1 same, 1 broken" in printed
+    report_of_run = json.loads(desk.run("validate", "--json", status=1).stdout)
+    same, broken = report_of_run["results"]
+    assert (broken["verdict"], broken["config"], list(broken)) == ("broken", None, list(same))
+    assert desk.json("runs", report_of_run["run"])["results"] == [same, broken]
     assert len(ElementTree.parse(report).findall(".//failure")) == 1
     desk.edit("n == 77", "n == 0")
     desk.run("validate")
