@@ -60,6 +60,8 @@ def test_a_script_tunes_its_own_kernel_and_pytest_then_holds_it_to_its_winners(t
     assert done.returncode == 0, done.stderr
     stored = (tmp_path / "results.db").read_bytes()
     assert outcomes(tmp_path, "--tiletune")[1] == [("scale", "PASSED")] * 2
+    python(tmp_path, "-m", "tiletune", "export", "winners.json")
+    assert "give --tiletune-load FILE" in outcomes(tmp_path, "--tiletune-db=winners.json")[0]
     break_block(tmp_path, "BLOCK")
     printed, found = outcomes(tmp_path, "--tiletune", "-k", "3000")
     assert found == [("scale", "FAILED")]

@@ -59,5 +59,6 @@ def _answer(request: Request, winners: WinnerLookup, lookup: Lookup) -> dict[str
     if answer is None:
         place = f" on {lookup.device}" if lookup.device else ""
         tuned = f"devices with records: {', '.join(winners.devices(lookup.kernel)) or 'none'}"
-        raise NoAnswerError(f"{lookup.kernel} has no winner for that shape or one near it{place} ({tuned})")
+        near = " or one near it" if winners.schema(lookup.kernel, lookup.kernel_version).nearest else ""
+        raise NoAnswerError(f"{lookup.kernel} has no winner for that shape{near}{place} ({tuned})")
     return answer.to_json()

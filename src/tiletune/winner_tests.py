@@ -15,6 +15,7 @@ from tiletune.autotune.sweep.subjects import (
     shapes_where_nothing_passed,
     winners_to_check,
 )
+from tiletune.autotune.values.catalog import installed_targets
 from tiletune.autotune.values.errors import InputError, TiletuneError
 from tiletune.autotune.values.evidence import USUAL_TIMEOUT_S, Failure, is_fault
 from tiletune.autotune.values.mappings import Config
@@ -48,7 +49,12 @@ class StoredWinners(pytest.Collector):
             yield NothingPassedTest.from_parent(self, name=name, failure=failure)
 
     def load(self, name: str) -> LoadedKernel:
-        return self._named.get(name) or load_named(self.pool, self._lookup.schema(name))
+        if name in self._named:
+            return self._named[name]
+        schema = self._lookup.schema(name)
+        if not schema.target and name not in installed_targets():
+            raise InputError(f"no file is stored for {name}: give --tiletune-load FILE")
+        return load_named(self.pool, schema)
 
 
 def _name(study: Study, label: str | None) -> str:

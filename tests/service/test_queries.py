@@ -51,6 +51,12 @@ def test_a_shape_nearby_gets_the_nearest_winner_and_one_far_away_gets_none(servi
     assert H100.name in refusal(service.get("/v1/best/scale?n=1024&device=other"), 404)
 
 
+def test_a_kernel_that_lends_no_winners_does_not_claim_to_have_none_nearby(service, store):
+    crown(store, dataclasses.replace(renamed("strict"), nearest=()), {"n": 8}, {"block": 1})
+    assert "no winner for that shape (" in refusal(service.get("/v1/best/strict?n=9"), 404)
+    assert "or one near it" in refusal(service.get("/v1/best/scale?n=1"), 404)
+
+
 def test_another_triton_makes_an_answer_stale(service):
     assert service.get("/v1/best/scale?n=1024&triton=3.8").json()["stale"]
 
