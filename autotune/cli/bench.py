@@ -28,7 +28,7 @@ def command(
     db: Database = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time the winner, the default and the baselines side by side. With no shape: all that are tuned here."""
+    """Time the winner, the default and the baselines side by side. With no kernel: all that is tuned here."""
     entries = entries_of(kernel, fields, suite, db, all_lengths) if kernel or suite else None
     with WorkerPool(timeout) as pool, Store.open(db) if entries else open_results(db, as_json) as store:
         requests = requests_of(pool, entries) if entries else _tuned_here(store, pool)
