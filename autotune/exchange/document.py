@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import pydantic
 
 from tiletune.autotune.exchange.entries import DeviceEntry, ExportEntry, KernelEntry, StudyEntry
-from tiletune.autotune.exchange.spelling import spell_study
 from tiletune.autotune.values.errors import InputError
 from tiletune.autotune.values.stored import Snapshot, StudyRecord
 
@@ -23,12 +22,15 @@ _with_floats = json.JSONDecoder(parse_int=float).decode
 
 def checksum(entry: dict[str, Any]) -> str:
     """Of one entry, so that git can merge two exports. Blind to layout, and to 2.0 against 2."""
-    text = _plain({key: value for key, value in entry.items() if key != "checksum"})
-    return _digest(_canonical(_with_floats(text)))
+    return _checksum_of(_plain({key: value for key, value in entry.items() if key != "checksum"}))
 
 
-def _digest(canonical: str) -> str:
-    return hashlib.sha256(canonical.encode()).hexdigest()[:16]
+def _checksum_of(text: str) -> str:
+    return hashlib.sha256(_canonical(_with_floats(text)).encode()).hexdigest()[:16]
+
+
+def _sealed(text: str) -> str:
+    return f'{{"checksum": "{_checksum_of(text)}", {text[1:]}'
 
 
 def to_text(snapshot: Snapshot) -> Iterator[str]:
@@ -37,15 +39,19 @@ def to_text(snapshot: Snapshot) -> Iterator[str]:
 
 
 def study_text(record: StudyRecord) -> str:
-    spelling = spell_study(record)
-    return f'{{"checksum": "{_digest(spelling.canonical)}", {spelling.plain[1:]}'
+    return _study_lines(StudyEntry.content_of(record))
 
 
 def _checked_study_text(record: StudyRecord) -> str:
     """A file is read long after it is written, when it is too late to learn that it cannot be."""
-    text = study_text(record)
-    StudyEntry.model_validate(json.loads(text))
-    return text
+    content = StudyEntry.content_of(record)
+    StudyEntry.model_validate(content)
+    return _study_lines(content)
+
+
+def _study_lines(content: dict[str, Any]) -> str:
+    trials = ",\n".join([f"  {_plain(trial)}" for trial in content.pop("trials")])
+    return _sealed(f'{_plain(content)[:-1]}, "trials": [\n{trials}\n]}}')
 
 
 def around(snapshot: Snapshot, studies: Iterable[T]) -> Iterator[str | T]:
@@ -66,8 +72,7 @@ def around(snapshot: Snapshot, studies: Iterable[T]) -> Iterator[str | T]:
 
 
 def _entry_text(entry: ExportEntry) -> str:
-    content = entry.model_dump(mode="json")
-    return _plain({"checksum": checksum(content), **content})
+    return _sealed(_plain(entry.model_dump(mode="json")))
 
 
 def from_document(document: Any, source: str = "the export") -> Snapshot:

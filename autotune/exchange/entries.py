@@ -180,6 +180,35 @@ class StudyEntry(ExportEntry):
             raise ValueError("a withdrawal is not a trial that failed")
         return self
 
+    @staticmethod
+    def content_of(record: StudyRecord) -> dict[str, Any]:
+        """What `model_dump` would give, in a fifth of the time: a service writes thousands for one reply."""
+        study = record.study
+        return {
+            "kernel": study.kernel,
+            "version": study.version,
+            "shape": study.shape,
+            "device": _content(ModelEntry, study.device),
+            "environment": _content(EnvironmentEntry, study.environment),
+            "workload": _content(WorkloadEntry, record.workload),
+            "winner": record.winner.uid if record.winner else None,
+            "withdrawals": [trial.uid for trial in record.withdrawals],
+            "baselines": {
+                name: {
+                    "latency_us": each.timing.latency_us,
+                    "spread": each.timing.spread,
+                    "timer": each.timing.timer,
+                    "measured_at": _moment(each.measured_at),
+                }
+                for name, each in sorted(record.baselines.items())
+            },
+            "searches": record.searches,
+            "trials": [
+                _content(TrialEntry, trial) | {"measured_at": _moment(trial.measured_at)}
+                for trial in record.trials
+            ],
+        }
+
     def value(self) -> StudyRecord:
         trials = {trial.uid: trial.value() for trial in self.trials}
         if winner := trials.get(self.winner or ""):
@@ -197,3 +226,14 @@ class StudyEntry(ExportEntry):
             {name: baseline.value() for name, baseline in self.baselines.items()},
             tuple(self.searches),
         )
+
+
+_KEYS = {kind: tuple(kind.model_fields) for kind in (ModelEntry, EnvironmentEntry, WorkloadEntry, TrialEntry)}
+
+
+def _content(kind: type[Any], value: Any) -> dict[str, Any]:
+    return {key: getattr(value, key) for key in _KEYS[kind]}
+
+
+def _moment(at: datetime) -> str:
+    return at.isoformat().replace("+00:00", "Z")

@@ -1,7 +1,6 @@
 """The export file: what it holds, and what is refused."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
@@ -12,7 +11,6 @@ from tiletune.autotune.exchange.entries import StudyEntry
 from tiletune.autotune.exchange.loading import read_export
 from tiletune.autotune.exchange.winners_file import load_winners
 from tiletune.autotune.values.errors import InputError
-from tiletune.autotune.values.mappings import Config, Shape
 
 
 def text(store, **options):
@@ -37,25 +35,6 @@ def test_a_study_is_written_as_the_model_that_reads_it_would_write_it(tuned):
         written = json.loads(study_text(record))
         content = StudyEntry.model_validate(written).model_dump(mode="json")
         assert json.dumps(written) == json.dumps({"checksum": checksum(content), **content})
-
-
-@pytest.mark.parametrize(
-    "values",
-    [
-        {},
-        {"one": 1},
-        {"z": -3, "a": True, "100%s": None, "": (), "ms": (1, 2.5, False)},
-        {'é"\\': "\n\u2028😀%d", "Z": "x"},
-        {"exact": 2**53 - 1, "rounded": 2**53 + 1, "long": 10**16, "huge": -(10**400)},
-        {"small": 1e-7, "large": 1e22, "zero": -0.0, "infinite": float("inf"), "nan": float("nan")},
-    ],
-)
-def test_any_shape_and_configuration_is_spelled_and_summed_as_the_json_module_would(tuned, values):
-    record = tuned.snapshot().studies[0]
-    trials = (replace(record.trials[0], config=Config(values)),)
-    written = study_text(replace(record, study=replace(record.study, shape=Shape(values)), trials=trials))
-    assert f'"shape": {json.dumps(values)}, ' in written and f'"config": {json.dumps(values)}, ' in written
-    assert json.loads(written)["checksum"] == checksum(json.loads(written))
 
 
 def test_a_filter_leaves_out_other_kernels_and_devices(tuned):
