@@ -51,9 +51,10 @@ def test_each_compiles_for_sm_90_to_the_kernel_of_its_schedule_and_fits():
 
 
 @pytest.mark.parametrize("suite", ["moe", "layers", "gradients", "quantised"])
-def test_every_shape_of_the_published_suites_has_one(suite):
+@pytest.mark.parametrize("card", [H100.name, "NVIDIA H200"])
+def test_every_shape_of_the_published_suites_has_one(suite, card):
     shapes = {entry.shape(builtin_schemas()[entry.kernel]) for entry in read_suite(suite)}
-    assert shapes <= {winner.study.shape for winner in shipped()}
+    assert shapes <= {winner.study.shape for winner in shipped() if winner.study.device.name == card}
 
 
 def test_they_answer_where_there_is_no_database(tmp_path):
