@@ -11,8 +11,6 @@ Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 def storable(text: str) -> str:
     """A compiler's output may hold NUL or half a surrogate pair, which PostgreSQL refuses."""
-    if text.isascii() and "\0" not in text:
-        return text
     return text.replace("\0", "\ufffd").encode(errors="backslashreplace").decode()
 
 
@@ -46,4 +44,4 @@ class Moment(sa.TypeDecorator[datetime]):
     def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
         if value is None:
             return None
-        return value.astimezone(UTC) if value.tzinfo else datetime.combine(value, value.time(), UTC)
+        return value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)

@@ -53,7 +53,7 @@ def many(connection: sa.Connection, query: sa.Select) -> Iterator[Any]:
     """The rows as named tuples, whose columns are read twenty times as fast as a Row's."""
     result = connection.execute(query)
     in_batches = itertools.chain.from_iterable(result.partitions(_ROWS_A_FETCH))
-    return map(functools.partial(tuple.__new__, _row_type(tuple(result.keys()))), in_batches)
+    return map(_row_type(tuple(result.keys()))._make, in_batches)
 
 
 @functools.cache
